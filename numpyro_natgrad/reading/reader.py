@@ -1,0 +1,70 @@
+"""Sort a guide's parameters into those of Gaussian blocks and those left to Optax."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from numpyro_natgrad.reading.binding import Binding, BoundSite
+from numpyro_natgrad.reading.forms import DiagonalForm
+from numpyro_natgrad.reading.proof import gather_evidence, prove_form
+from numpyro_natgrad.reading.screening import Unbindable, own_parameters
+from numpyro_natgrad.reading.survey import survey_guide
+
+
+def read_guide(
+    guide: Callable,
+    params: Mapping[str, Any],
+    args: tuple,
+    kwargs: dict,
+    *,
+    excluded: Mapping[str, str] = MappingProxyType({}),
+) -> Binding:
+    """Bind every Gaussian site of `guide` that can safely take natural steps.
+
+    Only shapes are needed, so this may be called inside `jit` or `vmap`.
+
+    :param guide: a guide that is already set up.
+    :param params: the shapes of the model's and the guide's constrained parameters.
+    :param excluded: parameters whose whole site must go to Optax, each with the reason.
+    """
+    survey = survey_guide(guide, params, args, kwargs)
+    refusals, candidates = {}, {}
+    for site in survey.sites:
+        if frozen := [name for name in excluded if name in site.sources]:
+            refusals[site.name] = excluded[frozen[0]]
+            continue
+        try:
+            candidates[site.name] = own_parameters(site, survey, params)
+        except Unbindable as refusal:
+            refusals[site.name] = f"site {site.name!r} {refusal}"
+
+    evidence = gather_evidence(survey, candidates)
+    bound = []
+    for site in survey.sites:
+        if owned := candidates.get(site.name):
+            try:
+                form = prove_form(site, owned, survey, evidence.get(site.name))
+            except Unbindable as refusal:
+                refusals[site.name] = f"site {site.name!r} {refusal}"
+                continue
+            weighted = site.weight is not None
+            parameters = tuple(owned.values())
+            bound.append(BoundSite(site.name, form, parameters, site.layout, site.plates, weighted))
+
+    def reason(name: str) -> str:
+        if name in excluded:
+            return excluded[name]
+        if name not in survey.constraints:
+            return "a model parameter"
+        users = (refusals[site.name] for site in survey.sites if name in site.sources)
+        return next(users, "no site of the guide uses it")
+
+    natural = {parameter.name for site in bound for parameter in site.parameters}
+    return Binding(_group(bound), {name: reason(name) for name in params if name not in natural})
+
+
+def _group(sites: list[BoundSite]) -> tuple[tuple[BoundSite, ...], ...]:
+    """Normal sites that are not subsampled share the first block; each other site has its own."""
+    joined = tuple(s for s in sites if isinstance(s.form, DiagonalForm) and not s.plates)
+    alone = tuple((site,) for site in sites if site not in joined)
+    return (joined, *alone) if joined else alone
