@@ -1,0 +1,43 @@
+"""Find the cases: the built-in models, or a folder with `cases.py` and `reference.json`."""
+
+import functools
+import json
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.models import MODELS
+
+
+@dataclass(frozen=True)
+class Case:
+    """A posterior, held by name so that it can be sent to another process."""
+
+    name: str
+    folder: Path | None = None
+
+    def load(self):
+        """Return the model and its keyword arguments."""
+        if self.folder is None:
+            model, data = MODELS[self.name]
+            return model, data()
+        return _models_in(self.folder)[self.name], {}
+
+    def published_reference(self):
+        """Return this case's entry in its folder's `reference.json`, or None if it has none."""
+        if self.folder is None:
+            return None
+        return json.loads((self.folder / "reference.json").read_text()).get(self.name)
+
+
+def find_cases(folder=None, only=None):
+    """Return the folder's cases, or the built-in ones; `only` picks some by name."""
+    names = list(MODELS if folder is None else _models_in(folder))
+    if unknown := [name for name in only or () if name not in names]:
+        raise ValueError(f"No case named {', '.join(unknown)}. There are: {', '.join(names)}.")
+    return [Case(name, folder) for name in only or names]
+
+
+@functools.cache
+def _models_in(folder):
+    return runpy.run_path(str(folder / "cases.py"))["CASES"]
