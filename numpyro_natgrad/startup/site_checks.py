@@ -1,0 +1,112 @@
+"""Faults that show in names and shapes, and so cost nothing once a program is compiled."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+
+Site = dict[str, Any]
+Trace = Mapping[str, Site]
+
+
+class StartError(ValueError):
+    """A fault in the model, the guide or the data that keeps a fit from starting."""
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def is_observation(site: Site) -> bool:
+    return site["type"] == "sample" and site["is_observed"]
+
+
+def check_latent(site: Site, guide_trace: Trace, loss: Any) -> None:
+    """Refuse a latent site of the model that the guide and the loss leave unfitted."""
+    name = site["name"]
+    if site["fn"].support.is_discrete:
+        if not loss.can_infer_discrete:
+            raise discrete_latent_error(name, type(loss).__name__)
+        if site["infer"].get("enumerate") == "parallel":
+            return
+    if name not in guide_trace and math.prod(site["fn"].shape()) > 0:
+        raise StartError(
+            f"The model's latent site '{name}' is missing from the guide. Sample it in the guide, "
+            "or, if it is meant to be observed, pass its data."
+        )
+
+
+def discrete_latent_error(name: str, who: str) -> StartError:
+    return StartError(
+        f"Site '{name}' is a discrete latent variable, which {who} cannot fit. If it is meant to "
+        "be observed, pass its data. Otherwise mark it with infer={'enumerate': 'parallel'}, use "
+        "TraceEnum_ELBO, and hide it from an autoguide with "
+        f"handlers.block(handlers.seed(model, 0), hide=['{name}'])."
+    )
+
+
+def check_observation_shapes(model_trace: Trace) -> None:
+    for name, site in model_trace.items():
+        if is_observation(site) and (shape := _clashing_shape(site)) is not None:
+            raise StartError(
+                f"Site '{name}' observes a value of shape {np.shape(site['value'])}, but its "
+                f"distribution has shape {shape}, so their rows do not pair up. Reshape one of "
+                "them, or, if every pair is meant, declare each dimension with numpyro.plate."
+            )
+
+
+def _clashing_shape(site: Site) -> tuple[int, ...] | None:
+    """The distribution's shape, if broadcasting would score every row against every other."""
+    fn, observed = site["fn"], np.shape(site["value"])
+    try:
+        joint = np.broadcast_shapes(observed, fn.shape())
+    except ValueError:
+        return tuple(fn.shape())
+    declared = {frame.dim for frame in site["cond_indep_stack"]}
+    batch_shape = joint[: len(joint) - fn.event_dim]
+    if all(size == 1 or dim in declared for dim, size in enumerate(batch_shape, -len(batch_shape))):
+        return None
+    # A plate expands a mean of shape (N, 1) to (N, N), which hides the clash.
+    unexpanded = fn
+    while isinstance(unexpanded, (dist.ExpandedDistribution, dist.MaskedDistribution)):
+        unexpanded = unexpanded.base_dist
+    for shape in (tuple(fn.shape()), tuple(unexpanded.shape())):
+        larger = max(math.prod(observed), math.prod(shape))
+        if math.prod(np.broadcast_shapes(observed, shape)) > larger:
+            return shape
+    return None
+
+
+def check_shared_rows(model_trace: Trace, guide_trace: Trace) -> None:
+    """Refuse a local latent whose minibatch the model and the guide draw separately."""
+    for name, site in model_trace.items():
+        if is_latent(site) and name in guide_trace:
+            in_model = _subsampled_plates(site, model_trace)
+            in_guide = _subsampled_plates(guide_trace[name], guide_trace)
+            if in_model and in_guide and in_model != in_guide:
+                raise StartError(
+                    f"Site '{name}' is subsampled by plate {in_model} in the model but by "
+                    f"{in_guide} in the guide, so the two would draw different rows. Give the "
+                    "plates the same name."
+                )
+
+
+def _subsampled_plates(site: Site, trace: Trace) -> list[str]:
+    return sorted(
+        frame.name
+        for frame in site["cond_indep_stack"]
+        if frame.name in trace and frame.size < trace[frame.name]["args"][0]
+    )
+
+
+@contextmanager
+def clear_error_for_no_rows() -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        if "size of plate" not in str(error):
+            raise
+        raise StartError("A plate has size 0: the data have no rows.") from error
