@@ -24,9 +24,11 @@ class _Layout:
 
     key: Hashable
     build: Callable[[Iterator[Any]], Any] = field(compare=False)
+    converted: bool = field(default=False, compare=False)
 
 
 _LEAF = _Layout("leaf", next)
+_CONVERTED_LEAF = _Layout("leaf", next, converted=True)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -66,6 +68,11 @@ class Inputs:
         """Equal for two inputs when one compiled program serves both."""
         return self._layout.key, tuple(map(jax.typeof, self._leaves))
 
+    @property
+    def converted(self) -> bool:
+        """Whether a list or Series became an array, which changes what `+` or `.std()` means."""
+        return self._layout.converted
+
     def tree_flatten(self) -> tuple[Sequence[Any], _Layout]:
         return self._leaves, self._layout
 
@@ -102,7 +109,7 @@ def _dissect(value: Any, as_leaf: Callable[[Any], Any], leaves: list[Any]) -> _L
     """Append the leaves of `value` to `leaves`, and return the rest."""
     if (leaf := as_leaf(value)) is not None:
         leaves.append(leaf)
-        return _LEAF
+        return _LEAF if leaf is value else _CONVERTED_LEAF
     if (node := _open(value)) is None:
         return _Layout(_content(value), lambda _: value)
     kind, children, close = node
@@ -111,7 +118,8 @@ def _dissect(value: Any, as_leaf: Callable[[Any], Any], leaves: list[Any]) -> _L
     key = kind, tuple(part.key for part in parts)
     if len(leaves) == leaves_before:
         return _Layout(key, lambda _: value)
-    return _Layout(key, lambda new: close([part.build(new) for part in parts]))
+    converted = any(part.converted for part in parts)
+    return _Layout(key, lambda new: close([part.build(new) for part in parts]), converted)
 
 
 def _open(value: Any) -> tuple[Hashable, Any, Callable[[list[Any]], Any]] | None:

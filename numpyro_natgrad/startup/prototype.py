@@ -230,10 +230,12 @@ def _undone_on_failure(guides: list[AutoGuide]) -> Iterator[None]:
 def _raise_naming_site(error: Exception, guide: AutoGuide, inputs: Inputs) -> None:
     """Raise a `StartError` if `error` is due to a site of the guide's model."""
     rng_key, _, *args = inputs.args
-    model = handlers.substitute(guide.model, substitute_fn=guide.init_loc_fn)
+    model = handlers.substitute(
+        handlers.seed(guide.model, rng_key), substitute_fn=guide.init_loc_fn
+    )
     trace = None
     with suppress(Exception), numpyro.validation_enabled(False):
-        trace = handlers.trace(handlers.seed(model, rng_key)).get_trace(*args, **inputs.kwargs)
+        trace = handlers.trace(model).get_trace(*args, **inputs.kwargs)
     if trace is None:
         return
     for name, site in trace.items():
