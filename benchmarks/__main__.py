@@ -1,0 +1,65 @@
+"""Compare NatGradSVI with Adam and NUTS on real posteriors, and print a Markdown table."""
+
+import argparse
+from pathlib import Path
+
+import jax
+
+from benchmarks import table
+from benchmarks.cases import find_cases
+from benchmarks.guides import GUIDES
+from benchmarks.measure import measure
+from benchmarks.ours import Settings
+from benchmarks.problem import Problem
+
+
+def parse_arguments():
+    def names(text):
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--cases", type=Path, metavar="FOLDER", help="use its cases.py and reference.json")
+    add("--guide", choices=GUIDES, default="dense", help="lowrank is not timed")
+    add("--only", type=names, metavar="A,B", help="names of the cases to run")
+    add("--seeds", type=int, default=3)
+    add("--peers", type=names, default="adam,nuts", help="adam, nuts, both (default) or none")
+    add("--natgrad-lr", type=float, help="a fixed step size in place of the automatic one")
+    add("--steps", type=int, default=50_000, help="the num_steps that NatGradSVI.run is given")
+    add("--float32", action="store_true", help="fit in float32; scores are always in float64")
+    add("--no-cold", action="store_true", help="skip cold times, and so stay in one process")
+    add("--no-timing", action="store_true", help="skip warm times too")
+    add("--nuts-cap", type=float, default=6.0, metavar="SECONDS", help="of sampling (default 6)")
+    options = parser.parse_args()
+    if not (options.peers == ["none"] or set(options.peers) <= {"adam", "nuts"}):
+        parser.error("--peers takes adam, nuts, adam,nuts or none")
+    if min(options.seeds, options.steps) < 1:
+        parser.error("--seeds and --steps must be positive")
+    try:
+        return options, find_cases(options.cases, options.only)
+    except (FileNotFoundError, ValueError) as error:
+        parser.error(str(error))
+
+
+def main():
+    options, cases = parse_arguments()
+    jax.config.update("jax_enable_x64", not options.float32)
+    time_warm = not options.no_timing and options.guide != "lowrank"
+    time_cold = time_warm and not options.no_cold
+    settings = Settings(
+        options.guide, options.seeds, options.steps, options.natgrad_lr, time_warm, time_cold
+    )
+    with_moments = any("mcmc" in (case.published_reference() or {}) for case in cases)
+    columns = table.columns(options.peers, time_warm, time_cold, with_moments)
+
+    print(table.header(columns), flush=True)
+    rows = []
+    for case in cases:
+        problem = Problem(case, options.guide)
+        rows.append(measure(problem, settings, options.peers, time_cold, options.nuts_cap))
+        print(table.line(cell(rows[-1]) for cell in columns.values()), flush=True)
+    print("", *(f"- {text}" for text in table.summary(rows)), "", table.LEGEND, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
