@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro import handlers
+from numpyro import handlers, validation_enabled
 
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.reading.forms import Form
@@ -19,7 +19,8 @@ from numpyro_natgrad.reading.pinning import Pin, row_weights
 class Rows(NamedTuple):
     """A block's part in one batch."""
 
-    index: Array | None  # its rows, in the order that the site uses them; None for all
+    # Its rows, in the order that the site uses them; None for all.
+    index: Array | None  # type: ignore[assignment]  # hides tuple.index
     weight: Array | float  # scale × mask for each of those rows; 1.0 if there is neither
 
 
@@ -105,6 +106,7 @@ class Binding:
                 params |= site.write(type(block)(*arrays))
         return params
 
+    @validation_enabled(False)  # weights are read at a stand-in draw, which need not be valid
     def batch(
         self, guide: Callable, params: Mapping[str, Any], args: tuple, kwargs: dict
     ) -> tuple[Rows, ...]:

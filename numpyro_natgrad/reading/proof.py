@@ -7,7 +7,7 @@ import numpy as np
 
 from numpyro_natgrad.reading.binding import Parameter, row_index
 from numpyro_natgrad.reading.forms import CURVES, DenseForm, DiagonalForm, Form, Link, LowRankForm
-from numpyro_natgrad.reading.screening import Unbindable, domain
+from numpyro_natgrad.reading.screening import Unbindable
 from numpyro_natgrad.reading.survey import Sighting, Survey
 
 # The size of a parameter in each trial. The extremes expose clipping, within float32's range.
@@ -32,8 +32,7 @@ def gather_evidence(
     trials: list[dict[str, np.ndarray]] = [{} for _ in FREE_TRIALS]
     for site in sites:
         for field, p in candidates[site.name].items():
-            constraint = domain(survey.constraints[p.name])
-            sizes = SCALE_TRIALS[str(constraint)] if field == "scale" else FREE_TRIALS
+            sizes = SCALE_TRIALS[survey.domains[p.name]] if field == "scale" else FREE_TRIALS
             pattern = rng.uniform(0.5, 1.0, p.shape)
             for trial, size in zip(trials, sizes, strict=True):
                 trial[p.name] = np.asarray(size * pattern, p.dtype)
@@ -61,7 +60,7 @@ def prove_form(
     if not evidence:
         return DiagonalForm(Link())
 
-    link = _find_link(*evidence["scale"], domain(survey.constraints[owned["scale"].name]))
+    link = _find_link(*evidence["scale"], survey.domains[owned["scale"].name])
     if link is None:
         raise Unbindable(
             f"has a scale that is not {owned['scale'].name!r}, its square root, "
@@ -85,12 +84,12 @@ def _is_verbatim(site: Sighting) -> bool:
 
 
 def _find_link(
-    parameters: Sequence[np.ndarray], scales: Sequence[np.ndarray], allowed: str | None
+    parameters: Sequence[np.ndarray], scales: Sequence[np.ndarray], domain: str
 ) -> Link | None:
     least = float(scales[0].flat[0])
     floor = least if 0 < least < LARGEST_FLOOR else 0.0
     # Under a positive constraint, exp and softplus could not reach small scales.
-    for curve in CURVES if allowed == "real" else ["identity"]:
+    for curve in CURVES if domain == "real" else ["identity"]:
         for link in (Link(curve, False, floor), Link(curve, True, floor**2)):
             with np.errstate(all="ignore"):
                 if _agree([link.scale(value, np) for value in parameters], scales):

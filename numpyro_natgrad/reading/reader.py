@@ -54,7 +54,7 @@ def read_guide(
     def reason(name: str) -> str:
         if name in excluded:
             return excluded[name]
-        if name not in survey.constraints:
+        if name not in survey.domains:
             return "a model parameter"
         users = (refusals[site.name] for site in survey.sites if name in site.sources)
         return next(users, "no site of the guide uses it")

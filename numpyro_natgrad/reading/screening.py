@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpyro.distributions import constraints
 
 from numpyro_natgrad.reading.binding import Parameter
 from numpyro_natgrad.reading.survey import Sighting, Source, Survey
@@ -30,23 +29,6 @@ SAFE_DOMAINS = {
 
 class Unbindable(Exception):
     """Its message completes the sentence "site 'z' ..."."""
-
-
-def domain(constraint: Any) -> str | None:
-    """The name of the set that a constraint allows, however it is parametrised."""
-    if isinstance(constraint, constraints.independent):
-        return domain(constraint.base_constraint)
-    if isinstance(constraint, constraints.greater_than | constraints.greater_than_eq):
-        bound = constraint.lower_bound
-        return "positive" if isinstance(bound, int | float) and bound == 0 else None
-    names = {
-        type(constraints.real): "real",
-        type(constraints.lower_cholesky): "cholesky",
-        type(constraints.scaled_unit_lower_cholesky): "cholesky",
-        type(constraints.softplus_lower_cholesky): "cholesky",
-        type(constraints.positive_definite): "positive_definite",
-    }
-    return names.get(type(constraint))
 
 
 def own_parameters(
@@ -82,7 +64,7 @@ def own_parameters(
         for other in survey.sites:
             if other is not site and name in other.sources:
                 raise Unbindable(f"is tied: it shares {name!r} with site {other.name!r}")
-        if domain(survey.constraints.get(name)) not in SAFE_DOMAINS[field]:
+        if survey.domains.get(name) not in SAFE_DOMAINS[field]:
             raise Unbindable(
                 f"has a constraint on {name!r} that does not suit a natural step on its {field}"
             )

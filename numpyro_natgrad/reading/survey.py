@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro import handlers
+from numpyro import handlers, validation_enabled
+from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from numpyro_natgrad.reading.dataflow import Dataflow, Output
@@ -54,11 +55,13 @@ class Sighting:
 @dataclass
 class Survey:
     sites: list[Sighting]
-    constraints: dict[str, Any]  # of each parameter that the guide declares
+    domains: dict[str, str]  # what each of the guide's parameters is constrained to
     indices: dict[str, np.ndarray]  # the rows that each subsampled plate took in this run
     dataflow: Dataflow
 
 
+# Checking a Cholesky factor compiles and allocates a d × d array, even under a trace.
+@validation_enabled(False)
 def survey_guide(guide: Callable, params: Mapping[str, Any], args: tuple, kwargs: dict) -> Survey:
     try:
         return _survey(guide, params, (args, kwargs), (jax.ShapeDtypeStruct, Array, np.ndarray))
@@ -73,17 +76,19 @@ def _survey(guide: Callable, params: Mapping[str, Any], call: tuple, abstract: t
     surveyor = _Surveyor()
 
     def run(inputs: dict) -> dict:
-        args, kwargs = structure.unflatten(
-            inputs[Source.DATA].get(i, leaf) for i, leaf in enumerate(leaves)
+        args, kwargs = jax.tree.unflatten(
+            structure, [inputs[Source.DATA].get(i, leaf) for i, leaf in enumerate(leaves)]
         )
-        key, surveyor.draw_mark = inputs[Source.DRAW]
-        surveyor.state_mark = inputs[Source.STATE]
+        key, draw_mark = inputs[Source.DRAW]
+        surveyor.traced = _Traced(draw_mark, inputs[Source.STATE], {})
         values = {name: inputs[name] for name in params}
         with handlers.seed(rng_seed=key), surveyor, handlers.substitute(data=values):
             guide(*args, **kwargs)
-        return surveyor.arrays
+        arrays = surveyor.traced.arrays
+        del surveyor.traced  # no tracer may outlive its trace
+        return arrays
 
-    inputs = {
+    inputs: dict[Any, Any] = {
         **params,
         Source.DATA: data,
         Source.DRAW: (jax.eval_shape(jax.random.key, 0), 0.0),
@@ -95,39 +100,43 @@ def _survey(guide: Callable, params: Mapping[str, Any], call: tuple, abstract: t
         site.fields = {name: outputs["fields"][name] for name in site.row_shapes}
         site.rest = frozenset().union(*(leaf.sources for leaf in jax.tree.leaves(outputs["rest"])))
         site.weight = outputs["weight"].sources if "weight" in outputs else None
-    return Survey(list(surveyor.sites.values()), surveyor.constraints, surveyor.indices, dataflow)
+    return Survey(list(surveyor.sites.values()), surveyor.domains, surveyor.indices, dataflow)
+
+
+class _Traced(NamedTuple):
+    draw_mark: Array  # stands for every Gaussian's draw
+    state_mark: Array  # is mixed into all mutable state
+    arrays: dict[str, dict[str, Any]]  # by site
 
 
 class _Surveyor(Messenger):
     """Pins every Gaussian, so that a parameter seen elsewhere did not get there by a draw."""
 
-    draw_mark: Array
-    state_mark: Array
+    traced: _Traced
 
     def __init__(self) -> None:
         super().__init__()
         self.sites: dict[str, Sighting] = {}
-        self.arrays: dict[str, dict[str, Any]] = {}
-        self.constraints: dict[str, Any] = {}
+        self.domains: dict[str, str] = {}
         self.indices: dict[str, np.ndarray] = {}
         self.plate_sizes: dict[str, int] = {}
         self.rng = np.random.default_rng(0)
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "param":
-            self.constraints[msg["name"]] = msg["kwargs"].get("constraint", dist.constraints.real)
+            self.domains[msg["name"]] = _domain(msg["kwargs"].get("constraint", constraints.real))
         elif msg["type"] == "plate":
             self._choose_rows(msg)
         elif msg["type"] == "mutable":
             state = msg["args"][0] if msg["value"] is None else msg["value"]
-            msg["value"] = jax.tree.map(lambda x: jnp.where(self.state_mark, x, x), state)
+            msg["value"] = jax.tree.map(lambda x: jnp.where(self.traced.state_mark, x, x), state)
         elif msg["type"] == "sample":
             self._sight(msg)
 
     def postprocess_message(self, msg: Message) -> None:
         if msg["type"] == "sample":
             density = log_prob(msg["fn"], msg["value"], msg["intermediates"])
-            self.arrays[msg["name"]]["rest"] = (msg["value"], density, msg["scale"])
+            self.traced.arrays[msg["name"]]["rest"] = (msg["value"], density, msg["scale"])
 
     def _choose_rows(self, msg: Message) -> None:
         name, (size, count) = msg["name"], msg["args"]
@@ -140,7 +149,7 @@ class _Surveyor(Messenger):
 
     def _sight(self, msg: Message) -> None:
         site = self.sites[msg["name"]] = Sighting(msg["name"])
-        arrays = self.arrays[site.name] = {}
+        arrays = self.traced.arrays[site.name] = {}
         gaussian = layers(msg["fn"])[-1]
         fields = _gaussian_fields(gaussian)
         site.obstacle = _obstacle(msg) if fields else "is not Gaussian"
@@ -160,7 +169,24 @@ class _Surveyor(Messenger):
         for axis, plate in site.plates:
             layout[axis] = self.plate_sizes[plate]
         site.layout = (*layout, rows_in_event)
-        msg["fn"] = pinned(msg["fn"], jnp.broadcast_to(self.draw_mark, gaussian.shape()))
+        msg["fn"] = pinned(msg["fn"], jnp.broadcast_to(self.traced.draw_mark, gaussian.shape()))
+
+
+def _domain(constraint: Any) -> str:
+    """The name of the set that a constraint allows, however it is parametrised."""
+    if isinstance(constraint, constraints.independent):
+        return _domain(constraint.base_constraint)
+    if isinstance(constraint, constraints.greater_than | constraints.greater_than_eq):
+        bound = constraint.lower_bound
+        return "positive" if isinstance(bound, int | float) and bound == 0 else "other"
+    names = {
+        type(constraints.real): "real",
+        type(constraints.lower_cholesky): "cholesky",
+        type(constraints.scaled_unit_lower_cholesky): "cholesky",
+        type(constraints.softplus_lower_cholesky): "cholesky",
+        type(constraints.positive_definite): "positive_definite",
+    }
+    return names.get(type(constraint), "other")
 
 
 def _gaussian_fields(fn: dist.Distribution) -> dict[str, tuple[Array, tuple[int, ...]]]:
