@@ -32,7 +32,7 @@ class Identity:
         return isinstance(other, Identity) and self.value is other.value
 
 
-def scalar_key(value: Any) -> Hashable:
+def scalar_key(value: Any) -> tuple[Any, Any]:
     """Tells 1 from 1.0 and True, and makes NaN equal to itself."""
     return type(value), (value if value == value else "nan")
 

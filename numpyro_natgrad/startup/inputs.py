@@ -5,7 +5,7 @@ import io
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
@@ -122,7 +122,7 @@ def _dissect(value: Any, as_leaf: Callable[[Any], Any], leaves: list[Any]) -> _L
     return _Layout(key, lambda new: close([part.build(new) for part in parts]), converted)
 
 
-def _open(value: Any) -> tuple[Hashable, Any, Callable[[list[Any]], Any]] | None:
+def _open(value: Any) -> tuple[Any, Any, Callable[[list[Any]], Any]] | None:
     """A container's kind, its children and its constructor; None for anything else."""
     if isinstance(value, SCALARS) or is_numeric_list(value):
         return None
@@ -135,7 +135,7 @@ def _open(value: Any) -> tuple[Hashable, Any, Callable[[list[Any]], Any]] | None
     children, structure = jax.tree.flatten(value, is_leaf=lambda child: child is not value)
     if len(children) == 1 and children[0] is value:
         return None
-    return structure, children, structure.unflatten
+    return structure, children, partial(jax.tree.unflatten, structure)
 
 
 def _content(value: Any) -> Hashable:
