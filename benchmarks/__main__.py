@@ -20,7 +20,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--cases", type=Path, metavar="FOLDER", help="use its cases.py and reference.json")
-    add("--guide", choices=GUIDES, default="dense", help="lowrank is not timed")
+    add("--guide", choices=GUIDES, default="dense", help="lowrank has no times and no peers")
     add("--only", type=names, metavar="A,B", help="names of the cases to run")
     add("--seeds", type=int, default=3)
     add("--peers", type=names, default="adam,nuts", help="adam, nuts, both (default) or none")
@@ -33,6 +33,9 @@ def parse_arguments():
     options = parser.parse_args()
     if not (options.peers == ["none"] or set(options.peers) <= {"adam", "nuts"}):
         parser.error("--peers takes adam, nuts, adam,nuts or none")
+    if options.guide == "lowrank":
+        # Adam sets the mark for this guide, so there is nothing to race it to.
+        options.peers, options.no_timing = [], True
     if min(options.seeds, options.steps) < 1:
         parser.error("--seeds and --steps must be positive")
     try:
@@ -44,7 +47,7 @@ def parse_arguments():
 def main():
     options, cases = parse_arguments()
     jax.config.update("jax_enable_x64", not options.float32)
-    time_warm = not options.no_timing and options.guide != "lowrank"
+    time_warm = not options.no_timing
     time_cold = time_warm and not options.no_cold
     settings = Settings(
         options.guide, options.seeds, options.steps, options.natgrad_lr, time_warm, time_cold
