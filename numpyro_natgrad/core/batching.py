@@ -1,0 +1,37 @@
+"""Evaluate a function at many points, in chunks of bounded memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# The values that one chunk may compute. Far more than this falls out of the processor's cache.
+CHUNK_ELEMENTS = 2**22
+
+
+def footprint(fn: Callable[[Any, Any], Array], varying: Any, fixed: Any) -> tuple[int, bool]:
+    """How many values `fn` computes from its first argument, and whether its result is one."""
+    jaxpr = jax.make_jaxpr(fn)(varying, fixed).jaxpr
+    reached = {id(var) for var in jaxpr.invars[: len(jax.tree.leaves(varying))]}
+    size = 0
+    for equation in jaxpr.eqns:
+        if any(id(var) in reached for var in equation.invars):
+            reached.update(map(id, equation.outvars))
+            size += sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
+    return size, id(jaxpr.outvars[0]) in reached
+
+
+def map_in_chunks(fn: Callable[[Array], Any], points: Array, elements: int) -> Any:
+    """`vmap(fn)(points)`, where each point computes `elements` values."""
+    chunks = math.ceil(len(points) / max(1, CHUNK_ELEMENTS // max(elements, 1)))
+    if chunks == 1:
+        return jax.vmap(fn)(points)
+    # Padding keeps to one compiled body; `lax.map` would compile a second for the remainder.
+    size = math.ceil(len(points) / chunks)
+    padding = [(0, chunks * size - len(points))] + [(0, 0)] * (points.ndim - 1)
+    padded = jnp.pad(points, padding, mode="edge").reshape(chunks, size, *points.shape[1:])
+    results = jax.lax.map(jax.checkpoint(jax.vmap(fn)), padded)
+    return jax.tree.map(lambda x: x.reshape(chunks * size, *x.shape[2:])[: len(points)], results)

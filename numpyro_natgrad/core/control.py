@@ -1,0 +1,127 @@
+"""The automatic step size, and when the average of the iterates starts afresh.
+
+The iterate moves at as large a step as is stable, and so keeps jittering with the noise of its
+gradients. What the user gets is an average of recent iterates. The natural gradients are
+averaged with the same weights, which tells their signal from their noise.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_natgrad.core.trees import blend, dot
+
+# Step t has weight t² in the average, which forgets the start and costs under twice the variance.
+AVERAGE_POWER = 2
+# Successive gradients with this cosine leave the step size as it is. Pure noise gives −α/2.
+STEADY_COSINE = -0.3
+# The step size follows the cosine in full for this many steps, then ever less: a step size that
+# depends on the gradient it multiplies would bias the average.
+NIMBLE_STEPS = 8
+# Jitter biases the average by its square. This keeps that bias under the noise left in it.
+JITTER_ALLOWANCE = 0.25
+# A step size of this over the step count still forgets its start in good time.
+SLOWEST_DECAY = 4.0
+# The average restarts when the iterate is this many times closer to the optimum,
+RESTART_CLOSER = 4.0
+# when the mean gradient is this many times its own noise,
+RESTART_DRIFT = 10.0
+# or when two gradients running are this many times the usual, as on new data.
+RESTART_JUMP = 100.0
+
+
+class Tangent(NamedTuple):
+    """A natural gradient. The mean's part is not in local coordinates, which jitter."""
+
+    gradient: Array
+    direction: Array  # the Newton direction: curvature⁻¹ gradient
+    shapes: tuple[Any, ...]  # G, by block
+
+    def overlap(self, other: "Tangent") -> Array:
+        means = self.gradient @ other.direction + self.direction @ other.gradient
+        return (means + dot(self.shapes, other.shapes)) / 4
+
+    def gain(self) -> Array:
+        """The nats that a full step is predicted to gain: ½‖g‖² + ¼‖G‖²."""
+        return jnp.abs(self.gradient @ self.direction) / 2 + dot(self.shapes, self.shapes) / 4
+
+
+class Control(NamedTuple):
+    step_size: Array
+    count: Array  # steps in the average
+    noise_share: Array  # the sum of the average's squared weights
+    last: Tangent
+    average: Tangent
+    last_gain: Array
+    mean_gain: Array  # the average of the steps' gains
+    local_gain: Array  # the same for subsampled rows, scaled up to all of them
+    usual_gain: Array  # the sum of those two, one step earlier
+
+    @classmethod
+    def start(cls, zero: Tangent) -> "Control":
+        one, nothing = jnp.ones(()), jnp.zeros(())
+        return cls(one, nothing, one, zero, zero, nothing, nothing, nothing, nothing)
+
+    @property
+    def weight(self) -> Array:
+        """The latest step's weight in the average."""
+        return average_weight(self.count)
+
+    @property
+    def noise(self) -> Array:
+        """The gain that noise alone gives the averaged gradient."""
+        return self.mean_gain * self.noise_share
+
+
+def average_weight(count: Array) -> Array:
+    return (AVERAGE_POWER + 1) / (jnp.maximum(count, 1) + AVERAGE_POWER)
+
+
+def observe(
+    control: Control, tangent: Tangent, local_gain: Array, dim: int, negligible: float
+) -> Control:
+    """Take in one step's natural gradient, and choose that step's size."""
+    gain, drift = tangent.gain(), control.average.gain()
+    latest = jnp.array([gain + local_gain, control.last_gain])
+    usual = control.mean_gain + control.local_gain
+    # Written so that a gain that has overflowed restarts the average too.
+    is_closer = ~(RESTART_CLOSER * latest.max() >= usual * control.noise_share + drift)
+    is_drifting = drift > RESTART_DRIFT * control.noise
+    has_jumped = (latest.min() > RESTART_JUMP * control.usual_gain) & (control.count > 1)
+    restarts = (is_closer | is_drifting | has_jumped | jnp.isinf(usual)) & ~(usual < negligible)
+
+    count = jnp.where(restarts, 1, control.count + 1)
+    weight = average_weight(count)
+    noise_share = (1 - weight) ** 2 * control.noise_share + weight**2
+    average, mean_gain, local_mean = blend(
+        weight,
+        (control.average, control.mean_gain, control.local_gain),
+        (tangent, gain, local_gain),
+    )
+
+    cosine = tangent.overlap(control.last) / jnp.sqrt(gain) / jnp.sqrt(control.last.gain())
+    push = jnp.clip(jnp.nan_to_num(cosine), -1, 1) - STEADY_COSINE
+    wanted = control.step_size * jnp.exp(push * jnp.minimum(1, NIMBLE_STEPS / count))
+    unbiased = jnp.sqrt(JITTER_ALLOWANCE * dim * noise_share / mean_gain)
+    limit = jnp.minimum(1, jnp.fmax(unbiased, SLOWEST_DECAY / count))
+    return Control(
+        step_size=jnp.minimum(wanted, limit),
+        count=count,
+        noise_share=noise_share,
+        last=tangent,
+        average=average,
+        last_gain=latest[0],
+        mean_gain=mean_gain,
+        local_gain=local_mean,
+        usual_gain=usual,
+    )
+
+
+def local_step_size(control: Control, visits: Array, tolerance: float) -> Array:
+    """The step size of subsampled rows, which are averaged by a falling step size alone.
+
+    It falls only until their jitter, half of α times their gain, is within the tolerance.
+    """
+    enough = tolerance / (2 * control.local_gain)
+    return jnp.minimum(1, jnp.fmax(SLOWEST_DECAY / visits, enough))

@@ -1,0 +1,77 @@
+"""How many nats a fit still is from its optimum.
+
+One step's predicted gain is no guide: it includes the gradient's noise, and it misses slow
+directions, such as a funnel's, whose small gradient keeps paying for many steps. Both show in how
+far the iterate strays from its own average.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_natgrad.core.control import Control
+from numpyro_natgrad.core.trees import blend
+from numpyro_natgrad.geometry.product import Product
+
+# The automatic step stops within this many nats: about 0.1 sd, were all of it in one mean.
+TOLERANCE = 0.01
+TOLERANCE_PER_DIM = 0.0005
+# A given step size never stops jittering, so it is held to a looser mark.
+FIXED_STEP_TOLERANCE = 0.1
+FIXED_STEP_TOLERANCE_PER_DIM = 0.002
+# The slowest direction is taken to close at least this share of its distance in a full step.
+SLOWEST_RATE = 0.02
+# However large the total tolerance, no single variance may be off by more than this share.
+WORST_VARIANCE_ERROR = 0.25
+
+
+def tolerance(dim: int, is_automatic: bool) -> float:
+    if is_automatic:
+        return max(TOLERANCE, TOLERANCE_PER_DIM * dim)
+    return max(FIXED_STEP_TOLERANCE, FIXED_STEP_TOLERANCE_PER_DIM * dim)
+
+
+class Straying(NamedTuple):
+    """Running averages of the iterate's distance from its average."""
+
+    lag: Array  # the step sizes taken since the average's centre of mass
+    speed: Array  # the KL divergence between the two, over lag²
+
+    @classmethod
+    def start(cls) -> "Straying":
+        return cls(jnp.zeros(()), jnp.zeros(()))
+
+    def after_step(self, control: Control, size: Array, q: Product, average: Product) -> "Straying":
+        """`q` is the new iterate, and `average` does not yet include it."""
+        lag = jnp.where(control.count == 1, 0, self.lag) + size
+        # The averaged gradient times the lag is the curvature times the mean's displacement.
+        distance = lag * control.average.gradient @ (average.mean() - q.mean()) / 2
+        distance += sum(a.distance(b) for a, b in zip(average.blocks, q.blocks, strict=True))
+        speed = jnp.where(control.count == 1, control.mean_gain, distance / lag**2)
+        speed = blend(control.weight, self.speed, jnp.where(lag > 0, speed, 0))
+        return Straying((1 - control.weight) * lag, speed)
+
+
+def gaussian_gap(control: Control, straying: Straying, is_averaged: bool) -> Array:
+    """The gap of the average, or else of the iterate itself."""
+    # Over a long lag this is the progress made during it, or twice the noise in the average.
+    payback = jnp.maximum(1 / SLOWEST_RATE, 2 * straying.lag)
+    jitter = 0 if is_averaged else straying.lag**2
+    return control.noise + control.average.gain() + jnp.abs(straying.speed) * (payback + jitter)
+
+
+def has_outlier(control: Control) -> Array:
+    """Whether one variance is still far off, which a sum over many could hide."""
+    worst = [jnp.abs(shape).max() for shape in jax.tree.leaves(control.average.shapes)]
+    return jnp.array(worst).max(initial=0) > WORST_VARIANCE_ERROR
+
+
+def rounding_gap(q: Product) -> Array:
+    """The nats lost by merely rounding q's draws to the precision in use."""
+    total = jnp.zeros(())
+    for block in q.blocks:
+        rounding = jnp.finfo(block.mean.dtype).eps * (jnp.abs(block.mean) + block.sd())
+        total += ((rounding / block.conditional_sd()) ** 2).sum() / 2
+    return total

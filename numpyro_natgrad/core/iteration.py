@@ -1,0 +1,141 @@
+"""One iteration: the natural step, then the Optax step on the updated q and the same batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_natgrad.core.estimators import Estimator, differentiate
+from numpyro_natgrad.core.natural import Batch, NaturalState, NaturalStep
+from numpyro_natgrad.core.settling import Settling
+from numpyro_natgrad.core.trees import all_finite, choose
+from numpyro_natgrad.geometry import Block
+
+# A run gives up after this many steps in a row that are skipped,
+MAX_MISSES = 50
+# or in which rounding alone costs more than the tolerance. A bad start recovers sooner.
+MAX_IMPRECISE_STEPS = 300
+
+
+class Progress(NamedTuple):
+    """What the steps so far have done, and what the last one found."""
+
+    steps: Array
+    shortened: Array
+    skipped: Array
+    not_finite: Array  # steps whose loss was not finite even at q's mean
+    misses: Array  # skipped in a row
+    imprecise: Array  # in a row
+    step_size: Array
+    gap: Array
+    optax_gap: Array  # the part of `gap` that is due to the Optax parameters
+    rounding_gap: Array  # and to rounding
+    is_converged: Array
+
+    @classmethod
+    def start(cls) -> "Progress":
+        count, zero = jnp.zeros((), int), jnp.zeros(())
+        return cls(*[count] * 6, zero, zero + jnp.inf, zero, zero, jnp.array(False))
+
+    @property
+    def is_hopeless(self) -> Array:
+        return (self.misses >= MAX_MISSES) | (self.imprecise >= MAX_IMPRECISE_STEPS)
+
+
+class Fit(NamedTuple):
+    natural: NaturalState | None
+    optim_state: Any
+    settling: Settling
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Iteration:
+    natural: NaturalStep
+    optim: Any  # with the methods of a NumPyro optimiser
+    schedule: Callable[[Array], Array] | None  # None for the automatic step size
+    forward: bool = False
+
+    @property
+    def has_gaussians(self) -> bool:
+        return bool(self.natural.local)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.has_gaussians and self.schedule is None
+
+    def init(self, blocks: tuple[Block, ...], others: Any) -> Fit:
+        natural = self.natural.init(blocks) if blocks else None
+        return Fit(natural, self.optim.init(others), Settling.start(others), Progress.start())
+
+    def fitted(self, fit: Fit) -> tuple[tuple[Block, ...], Any]:
+        """The blocks and the other parameters that the user gets."""
+        others = self.optim.get_params(fit.optim_state)
+        if fit.natural is None:
+            return (), others
+        if self.stops_early:
+            others = choose(fit.settling.count > 1, fit.settling.params, others)
+        return self.natural.fitted(fit.natural), others
+
+    def restarted(self, fit: Fit) -> Fit:
+        """The same fit, with its verdict to be reached afresh."""
+        return fit._replace(
+            natural=None if fit.natural is None else self.natural.restarted(fit.natural),
+            settling=fit.settling._replace(count=jnp.zeros_like(fit.settling.count)),
+        )
+
+    def step(self, fit: Fit, estimator: Estimator, batch: Batch) -> tuple[Fit, Array]:
+        """The fit after one iteration, and the loss before it."""
+        others, last = self.optim.get_params(fit.optim_state), fit.progress
+        blocks, fitted_others = self.fitted(fit)
+        loss = estimator.quick_loss(batch.take(blocks), fitted_others)
+        tolerance = self.natural.tolerance(blocks)
+        progress = last._replace(steps=last.steps + 1, gap=jnp.zeros(()), is_converged=True)
+        natural, is_skipped, max_count = fit.natural, jnp.array(False), jnp.array(jnp.inf)
+
+        if natural is not None:
+            size = None if self.schedule is None else jnp.asarray(self.schedule(last.steps), float)
+            natural, info = self.natural.step(natural, estimator, batch, others, size)
+            blocks, is_skipped, max_count = natural.blocks, info.is_skipped, natural.control.count
+            progress = progress._replace(
+                shortened=last.shortened + info.is_shortened,
+                not_finite=last.not_finite + ~info.is_finite_at_mean,
+                imprecise=jnp.where(info.rounding_gap > tolerance, last.imprecise + 1, 0),
+                step_size=info.step_size,
+                gap=info.gap,
+                rounding_gap=info.rounding_gap,
+                is_converged=info.is_converged,
+            )
+
+        optim_state, settling = fit.optim_state, fit.settling
+        if settling.gradient.size:
+            q = batch.take(blocks)
+            value, gradient = differentiate(lambda x: estimator.loss(q, x), self.forward)(others)
+            stepped = self.optim.update(gradient, optim_state, value=value)
+            is_sound = all_finite((value, gradient, self.optim.get_params(stepped)))
+            optim_state, settling = choose(
+                is_sound,
+                (stepped, settling.after_step(others, gradient, max_count, tolerance)),
+                (optim_state, settling),
+            )
+            is_skipped |= ~is_sound
+            gap = progress.gap + settling.gap
+            progress = progress._replace(
+                gap=gap,
+                optax_gap=settling.gap,
+                is_converged=progress.is_converged & settling.is_known & (gap < tolerance),
+            )
+            if natural is None:
+                loss = jnp.where(is_sound, value, jnp.nan)
+                progress = progress._replace(not_finite=last.not_finite + ~is_sound)
+
+        progress = progress._replace(
+            skipped=last.skipped + is_skipped,
+            misses=jnp.where(is_skipped, last.misses + 1, 0),
+            is_converged=progress.is_converged & ~is_skipped,
+        )
+        progress = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), progress, last)
+        return Fit(natural, optim_state, settling, progress), loss

@@ -1,0 +1,234 @@
+"""One natural step: estimate, precondition, choose a size, search, average and judge."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_natgrad.core import gap
+from numpyro_natgrad.core.control import (
+    RESTART_CLOSER,
+    Control,
+    Tangent,
+    local_step_size,
+    observe,
+)
+from numpyro_natgrad.core.estimators import Estimate, Estimator
+from numpyro_natgrad.core.preconditioner import Preconditioner
+from numpyro_natgrad.core.proposal import Proposal
+from numpyro_natgrad.core.rules import Rule
+from numpyro_natgrad.core.trees import all_finite, blend, choose, dot
+from numpyro_natgrad.geometry import Block
+from numpyro_natgrad.geometry.product import Product, by_row
+
+# No verdict rests on fewer gradients than this.
+MIN_AVERAGED = 4
+# With this many, the noise shows, and a soft direction may be hiding under it.
+FIRST_THOROUGH_SOLVE = 8
+# A Gaussian that keeps reaching into a region where the loss is not finite narrows by this factor.
+RETREAT = 0.1
+
+
+class Batch(NamedTuple):
+    """For each block, the rows in this batch (None for all) and their weights in the loss."""
+
+    rows: tuple[Array | None, ...]
+    weights: tuple[Array | float, ...]
+
+    def take(self, blocks: Sequence[Block]) -> Product:
+        taken = (
+            block if rows is None else jax.tree.map(lambda x, rows=rows: x[rows], block)
+            for block, rows in zip(blocks, self.rows, strict=True)
+        )
+        return Product(tuple(taken), self.weights)
+
+    def put(self, blocks: Sequence[Block], parts: Sequence[Block]) -> tuple[Block, ...]:
+        return tuple(
+            part if at is None else jax.tree.map(lambda x, y, at=at: x.at[at].set(y), block, part)
+            for block, part, at in zip(blocks, parts, self.rows, strict=True)
+        )
+
+
+class NaturalState(NamedTuple):
+    blocks: tuple[Block, ...]  # the iterate
+    average: tuple[Block, ...]  # of the blocks that are in every batch
+    control: Control
+    straying: gap.Straying
+    preconditioner: Preconditioner
+    misses: Array  # steps skipped in a row
+
+
+class NaturalInfo(NamedTuple):
+    step_size: Array
+    gap: Array
+    rounding_gap: Array
+    is_converged: Array
+    is_shortened: Array
+    is_skipped: Array
+    is_finite_at_mean: Array
+
+
+@dataclass(frozen=True)
+class NaturalStep:
+    """The settings of a fit's natural steps."""
+
+    local: tuple[bool, ...]  # which blocks have only some of their rows in a batch
+    is_automatic: bool
+    is_subsampled: bool
+    rule: Rule | None = None
+
+    @property
+    def shared(self) -> tuple[bool, ...]:
+        return tuple(not flag for flag in self.local)
+
+    def tolerance(self, blocks: Sequence[Block]) -> float:
+        return gap.tolerance(sum(block.mean.size for block in blocks), self.is_automatic)
+
+    def init(self, blocks: tuple[Block, ...]) -> NaturalState:
+        q = _unweighted(blocks).select(self.shared)
+        zero = jnp.zeros(q.dim)
+        shapes = [
+            jax.eval_shape(lambda b: b.excess(b.curvature(b.mean[None], b.mean[None], 0.0)), block)
+            for block in q.blocks
+        ]
+        control = Control.start(Tangent(zero, zero, jax.tree.map(jnp.zeros_like, tuple(shapes))))
+        return NaturalState(
+            blocks, q.blocks, control, gap.Straying.start(), Preconditioner.start(q), jnp.array(0)
+        )
+
+    def fitted(self, state: NaturalState) -> tuple[Block, ...]:
+        """The blocks that the user gets."""
+        if not self.is_automatic:
+            return state.blocks
+        averages = iter(state.average)
+        pairs = zip(state.blocks, self.local, strict=True)
+        return tuple(block if is_local else next(averages) for block, is_local in pairs)
+
+    def restarted(self, state: NaturalState) -> NaturalState:
+        """The fitted blocks, with no memory of how they were reached."""
+        control = state.control._replace(count=jnp.zeros_like(state.control.count))
+        return state._replace(blocks=self.fitted(state), control=control)
+
+    def step(
+        self,
+        state: NaturalState,
+        estimator: Estimator,
+        batch: Batch,
+        others: Any,
+        given_size: Array | None,
+    ) -> tuple[NaturalState, NaturalInfo]:
+        q, tolerance = batch.take(state.blocks), self.tolerance(state.blocks)
+        estimate = _without_masked_rows(q, estimator.estimate(q, others))
+        is_finite = all_finite((estimate.loss, estimate.slope, estimate.curvatures))
+
+        # Gains that stay above the dimension are the noise of batches that the caller feeds in.
+        is_noisy = (state.control.count > MIN_AVERAGED) & (state.control.mean_gain > q.dim)
+        solution, preconditioner = state.preconditioner.solve_global(
+            q, self.shared, estimate, state.control, is_noisy | self.is_subsampled
+        )
+        direction = jnp.zeros(q.dim).at[q.coordinates(self.shared)].set(solution.direction)
+        if any(self.local):
+            local_direction = preconditioner.solve_local(q, self.local, estimate)
+            direction = direction.at[q.coordinates(self.local)].set(local_direction)
+
+        tangent, local_gain = self._tangent(state, q, estimate, direction)
+        control = observe(state.control, tangent, local_gain, q.dim, tolerance / RESTART_CLOSER)
+        control, preconditioner = choose(
+            is_finite, (control, preconditioner), (state.control, state.preconditioner)
+        )
+        size = local_size = control.step_size if given_size is None else given_size
+        visits, visits_needed = self._visits(state, q, control)
+        if given_size is None:
+            local_size = local_step_size(control, visits, tolerance)
+
+        sizes = [local_size if is_local else size for is_local in self.local]
+        proposal = Proposal(q, estimate, direction, sizes, self.local, self.rule, self.is_automatic)
+        found = proposal.search(lambda new: estimator.quick_loss(new, others), ~is_finite)
+        # One overflow in the tails is bad luck; at the start, or twice running, q is too wide.
+        is_too_wide = ~is_finite & estimate.is_finite_at_mean
+        is_too_wide &= (state.misses > 0) | (control.count < 2)
+        moved = [block.scaled(jnp.where(is_too_wide, RETREAT, 1)) for block in found.blocks]
+
+        shared, average = _unweighted(moved).select(self.shared), _unweighted(state.average)
+        taken = jnp.where(found.is_accepted, found.share * size, 0)
+        straying, average_blocks = choose(
+            is_finite,
+            (
+                state.straying.after_step(control, taken, shared, average),
+                blend(control.weight, state.average, shared.blocks),
+            ),
+            (state.straying, state.average),
+        )
+        remaining = gap.gaussian_gap(control, straying, self.is_automatic)
+        remaining += local_size * control.local_gain / 2
+        rounding = gap.rounding_gap(_unweighted(moved))
+        is_close = (remaining + rounding < tolerance) & (visits >= visits_needed)
+        is_close &= (control.count >= MIN_AVERAGED) & ~gap.has_outlier(control)
+
+        preconditioner = preconditioner.after_step(
+            estimate.slope,
+            direction,
+            found.share,
+            is_thorough=is_close | solution.was_hard | (control.count == FIRST_THOROUGH_SOLVE),
+        )
+        misses = jnp.where(found.is_accepted, 0, state.misses + 1)
+        blocks = batch.put(state.blocks, moved)
+        info = NaturalInfo(
+            step_size=size,
+            gap=remaining + rounding,
+            rounding_gap=rounding,
+            is_converged=is_close & solution.is_complete & found.is_accepted,
+            is_shortened=found.is_accepted & (found.share < 1),
+            is_skipped=~found.is_accepted,
+            is_finite_at_mean=estimate.is_finite_at_mean,
+        )
+        return NaturalState(blocks, average_blocks, control, straying, preconditioner, misses), info
+
+    def _tangent(
+        self, state: NaturalState, q: Product, estimate: Estimate, direction: Array
+    ) -> tuple[Tangent, Array]:
+        """The shared blocks' natural gradient, and the gain of all the subsampled rows."""
+        shapes = [b.excess(h) for b, h in zip(q.blocks, estimate.curvatures, strict=True)]
+        part, where = q.select(self.shared), q.coordinates(self.shared)
+        tangent = Tangent(
+            part.push(estimate.slope[None, where]).reshape(-1),
+            part.colour(direction[where]),
+            tuple(itertools.compress(shapes, self.shared)),
+        )
+        local_gain = jnp.zeros(())
+        parts = zip(state.blocks, q.split(estimate.slope * direction), shapes, strict=True)
+        for block, products, shape in itertools.compress(parts, self.local):
+            gain = jnp.abs(products.sum()) / 2 + dot(shape, shape) / 4
+            local_gain += gain * len(block.mean) / len(products)
+        return tangent, local_gain
+
+    def _visits(self, state: NaturalState, q: Product, control: Control) -> tuple[Array, float]:
+        """The mean visits to a subsampled row in this average, and how many leave none out."""
+        pairs = list(itertools.compress(zip(state.blocks, q.blocks, strict=True), self.local))
+        share = min((len(part.mean) / len(block.mean) for block, part in pairs), default=1.0)
+        rows = max((len(block.mean) for block, _ in pairs), default=1)
+        return control.count * share, math.log(rows) + MIN_AVERAGED
+
+
+def _unweighted(blocks: Sequence[Block]) -> Product:
+    return Product(tuple(blocks), (1.0,) * len(blocks))
+
+
+def _without_masked_rows(q: Product, estimate: Estimate) -> Estimate:
+    """Give rows of no weight the curvature that leaves them as they are."""
+    curvatures = []
+    for block, weight, curvature in zip(q.blocks, q.weights, estimate.curvatures, strict=True):
+        if not isinstance(weight, float):
+            nothing = jnp.zeros_like(block.mean[None])
+            curvature = jax.tree.map(
+                lambda a, b, weight=weight: jnp.where(by_row(weight, a) > 0, a, b),
+                curvature,
+                block.curvature(nothing, nothing, 1.0),
+            )
+        curvatures.append(curvature)
+    return estimate._replace(curvatures=tuple(curvatures))

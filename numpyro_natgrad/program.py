@@ -1,0 +1,218 @@
+"""The compiled functions of one model and guide on data of one shape."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer import ELBO
+
+from numpyro_natgrad.core.iteration import Iteration
+from numpyro_natgrad.core.loop import take_steps
+from numpyro_natgrad.core.natural import NaturalStep
+from numpyro_natgrad.core.rules import Rule
+from numpyro_natgrad.core.trees import all_finite, choose
+from numpyro_natgrad.geometry import Dense
+from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.objective import EXPECTATIONS, Objective, StepObjective
+from numpyro_natgrad.optimisers import Schedule, WithPlaceholders, frozen_parameters
+from numpyro_natgrad.reading import read_guide
+from numpyro_natgrad.startup import Inputs, StartError, initial_values
+from numpyro_natgrad.state import NatGradState, Roles
+from numpyro_natgrad.subsampling import Anchor, FindPlates
+
+# A dense step holds about 25 matrices of this size (5 GB in float64), and takes a minute.
+MAX_DENSE_DIM = 5000
+# The anchor moves to the average when that spans this many steps, or twice, or four times as many.
+FIRST_ANCHOR = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `NatGradSVI` was constructed with."""
+
+    model: Callable[..., Any]
+    guide: Callable[..., Any]
+    optim: Any
+    may_freeze: bool
+    loss: Any
+    schedule: Schedule | None
+    max_step_size: float
+    rule: Rule | None
+
+
+class Program:
+    def __init__(self, settings: Settings, inputs: Inputs) -> None:
+        self.settings = settings
+        finder = FindPlates()
+
+        def survey(inputs: Inputs) -> tuple[Any, Any]:
+            with finder:
+                start = self._start(jax.random.key(0), inputs, None)
+            return start.params, start.mutable_state
+
+        params, mutable = jax.eval_shape(survey, inputs)
+        frozen = frozen_parameters(settings.optim, params) if settings.may_freeze else []
+        excluded = {name: f"optim freezes {name!r}" for name in frozen}
+        self.binding = read_guide(
+            settings.guide, params, inputs.args, inputs.kwargs, excluded=excluded
+        )
+        self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()))
+        self.plates = tuple(finder.plates.values())
+        self._refuse_what_cannot_work(jax.eval_shape(self.binding.read, params), mutable)
+
+        is_automatic = settings.schedule is None and bool(self.binding.natural)
+        natural = NaturalStep(self.binding.local, is_automatic, bool(self.plates), settings.rule)
+        optim = WithPlaceholders.of(settings.optim, {n: params[n] for n in self.binding.natural})
+        self.iteration = Iteration(natural, optim, settings.schedule)
+        self.has_anchor = (
+            is_automatic
+            and len(self.plates) == 1
+            and not any(self.binding.local)
+            and type(settings.loss) in EXPECTATIONS
+            and mutable is None
+        )
+
+        self.init = jax.jit(self._init)
+        self.update = jax.jit(self._update, static_argnames="forward")
+        self.evaluate = jax.jit(self._evaluate)
+        self.is_finite_at_mean = jax.jit(self._is_finite_at_mean)
+        self.advance = jax.jit(self._advance, static_argnames=("capacity", "forward"))
+        self.resumed = jax.jit(self._resumed)
+
+    def _start(self, key: Array, inputs: Inputs, init_params: Any) -> Any:
+        model, guide, loss = self.settings.model, self.settings.guide, self.settings.loss
+        return initial_values(model, guide, loss, key, inputs.args, inputs.kwargs, init_params)
+
+    def _refuse_what_cannot_work(self, blocks: tuple[Any, ...], mutable: Any) -> None:
+        loss = self.settings.loss
+        for block, sites in zip(blocks, self.binding.sites, strict=True):
+            if isinstance(block, Dense) and math.prod(block.root.shape) > MAX_DENSE_DIM**2:
+                raise StartError(
+                    f"Site '{sites[0][0]}' is a dense Gaussian over {block.mean.size:,} values, "
+                    f"whose covariance is too large: the limit is {MAX_DENSE_DIM:,} × "
+                    f"{MAX_DENSE_DIM:,} entries. Use AutoNormal or AutoLowRankMultivariateNormal, "
+                    "whose memory is linear in the dimension."
+                )
+        if not getattr(loss, "sum_sites", True):
+            raise StartError("The loss must be one number: leave out sum_sites=False.")
+        keeps_state = type(loss).loss_with_mutable_state is not ELBO.loss_with_mutable_state
+        if mutable is not None and not (keeps_state and loss.num_particles == 1):
+            raise StartError(
+                f"The mutable sites {sorted(mutable)} need Trace_ELBO or TraceMeanField_ELBO with "
+                f"one particle, not {type(loss).__name__} with {loss.num_particles}."
+            )
+
+    def _objective(self, inputs: Inputs, forward: bool = False) -> Objective:
+        settings = self.settings
+        objective = Objective(
+            settings.model,
+            settings.guide,
+            settings.loss,
+            self.binding,
+            self.plates,
+            inputs,
+            settings.max_step_size,
+            forward,
+        )
+        _ = objective.transforms
+        return objective
+
+    def _init(self, key: Array, inputs: Inputs, init_params: Mapping | None) -> NatGradState:
+        start = self._start(key, inputs, init_params)
+        blocks = self.binding.read(start.params)
+        others = {n: start.transforms[n].inv(start.params[n]) for n in self.binding.reasons}
+        fit = self.iteration.init(blocks, others)
+        anchor = Anchor.unset((Product(blocks, ()).mean(), others)) if self.has_anchor else None
+        state = NatGradState(
+            start.params, fit, start.mutable_state, start.rng_key, anchor, self.roles
+        )
+        return jax.tree.map(_strongly_typed, state)
+
+    def _resumed(self, state: NatGradState, afresh: Array) -> NatGradState:
+        """The state as a new run takes it over, maybe on other data."""
+        progress = state.fit.progress
+        fit = choose(afresh, self.iteration.restarted(state.fit), state.fit)
+        zero, no = jnp.zeros_like(progress.misses), jnp.zeros_like(progress.is_converged)
+        progress = progress._replace(is_converged=no, not_finite=zero, misses=zero, imprecise=zero)
+        anchor = state.anchor and state.anchor._replace(is_current=no)
+        return state._replace(fit=fit._replace(progress=progress), anchor=anchor)
+
+    def _for_step(
+        self, objective: Objective, state: NatGradState, anchor: Anchor | None = None
+    ) -> tuple[Array, StepObjective]:
+        next_key, key = jax.random.split(state.rng_key)
+        blocks = () if state.fit.natural is None else state.fit.natural.blocks
+        others = self.iteration.optim.get_params(state.fit.optim_state)
+        return next_key, objective.for_step(key, blocks, others, state.mutable_state, anchor)
+
+    def _step(
+        self, objective: Objective, state: NatGradState, anchor: Anchor | None = None
+    ) -> tuple[NatGradState, Array]:
+        next_key, step = self._for_step(objective, state, anchor)
+        iteration = replace(self.iteration, forward=objective.forward)
+        fit, loss = iteration.step(state.fit, step.estimator, step.batch)
+        mutable = step.next_mutable()
+        mutable = choose(all_finite(mutable), mutable, state.mutable_state)
+        return state._replace(fit=fit, mutable_state=mutable, rng_key=next_key), loss
+
+    def _anchored_step(
+        self, objective: Objective, state: NatGradState
+    ) -> tuple[NatGradState, Array]:
+        """Only `run` anchors its batches, since only there the data stay the same."""
+        anchor, natural = state.anchor, state.fit.natural
+        if anchor is None or natural is None:
+            return self._step(objective, state)
+        count = natural.control.count.astype(int)
+        moves = (count >= FIRST_ANCHOR) & (count & (count - 1) == 0) & (natural.misses == 0)
+        blocks, others = self.iteration.fitted(state.fit)
+        point = choose(moves, (Product(blocks, ()).mean(), others), anchor.point)
+        energy = partial(objective.anchor_energy, natural.blocks)
+        anchor = jax.lax.cond(
+            moves | (anchor.is_set & ~anchor.is_current),
+            lambda: Anchor.at(point, energy, self.plates[0], objective.forward),
+            lambda: anchor,
+        )
+        return self._step(objective, state._replace(anchor=anchor), anchor)
+
+    def _with_params(self, objective: Objective, state: NatGradState) -> NatGradState:
+        return state._replace(params=objective.params(*self.iteration.fitted(state.fit)))
+
+    def _update(
+        self, state: NatGradState, inputs: Inputs, forward: bool
+    ) -> tuple[NatGradState, Array]:
+        objective = self._objective(inputs, forward)
+        state, loss = self._step(objective, state)
+        return jax.tree.map(_strongly_typed, self._with_params(objective, state)), loss
+
+    def _evaluate(self, state: NatGradState, inputs: Inputs) -> Array:
+        step = self._for_step(self._objective(inputs), state)[1]
+        blocks, others = self.iteration.fitted(state.fit)
+        return step.estimator.quick_loss(step.batch.take(blocks), others)
+
+    def _is_finite_at_mean(self, state: NatGradState, inputs: Inputs) -> Array:
+        step = self._for_step(self._objective(inputs), state)[1]
+        return jnp.isfinite(step.loss_at_mean())
+
+    def _advance(
+        self, state: NatGradState, inputs: Inputs, steps: Array, capacity: int, forward: bool
+    ) -> tuple[NatGradState, Array]:
+        """Take up to `steps` steps, and return `capacity` losses, padded with the last."""
+        objective = self._objective(inputs, forward)
+
+        def is_over(state: NatGradState) -> Array:
+            progress = state.fit.progress
+            return self.iteration.stops_early & (progress.is_converged | progress.is_hopeless)
+
+        step = partial(self._anchored_step, objective)
+        state, losses = take_steps(step, is_over, state, steps, capacity)
+        return self._with_params(objective, state), losses
+
+
+def _strongly_typed(leaf: Array) -> Array:
+    """A weak type that the first step strengthens would compile everything a second time."""
+    return jax.lax.convert_element_type(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf

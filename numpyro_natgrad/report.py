@@ -1,0 +1,74 @@
+"""What a fit did, and why it ended."""
+
+from dataclasses import dataclass
+
+import jax
+
+from numpyro_natgrad.core.iteration import MAX_MISSES
+from numpyro_natgrad.state import NatGradState
+
+
+class ConvergenceWarning(UserWarning):
+    """A run ended short of its guide's optimum."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    converged: bool
+    steps: int
+    gap: float  # the estimated nats from the guide's optimum
+    natural: tuple[str, ...]  # the parameters that took natural steps
+    optax: dict[str, str]  # each other parameter, with the reason
+    shortened: int  # steps that were taken at less than their size
+    skipped: int  # steps that were not taken, as nothing finite and no worse was found
+    advice: str  # why the fit has not converged; empty if it has
+
+    @classmethod
+    def of(cls, state: NatGradState) -> "Report":
+        progress = jax.device_get(state.fit.progress)
+        if progress.steps.ndim:
+            raise ValueError(
+                "This is a batch of fits. Pick one with jax.tree.map(lambda x: x[i], result)."
+            )
+        return cls(
+            converged=bool(progress.is_converged),
+            steps=int(progress.steps),
+            gap=float(progress.gap),
+            natural=state.roles.natural,
+            optax=dict(state.roles.optax),
+            shortened=int(progress.shortened),
+            skipped=int(progress.skipped),
+            advice="" if progress.is_converged else _advise(state),
+        )
+
+    @property
+    def verdict(self) -> str:
+        outcome = "Converged" if self.converged else "Not converged"
+        steps = f"{self.steps:,} step{'s' * (self.steps != 1)}"
+        gap = f"; estimated gap {self.gap:.2g} nats" if self.gap < float("inf") else ""
+        return f"{outcome} after {steps}{gap}. {self.advice}".rstrip()
+
+    def __repr__(self) -> str:
+        lines = [self.verdict, f"Natural steps: {', '.join(self.natural) or 'none'}"]
+        lines += [f"Optax: {name} ({reason})" for name, reason in self.optax.items()]
+        if self.shortened or self.skipped:
+            lines.append(f"Steps shortened: {self.shortened}; skipped: {self.skipped}")
+        return "\n".join(lines)
+
+
+def _advise(state: NatGradState) -> str:
+    progress = jax.device_get(state.fit.progress)
+    is_single = progress.gap.dtype.itemsize < 8
+    float64 = "float64 is needed: call numpyro.enable_x64() at the start of the program."
+    improper = "the posterior may be improper: look for flat priors that the data leave free."
+    if progress.misses >= MAX_MISSES:
+        cause = "The loss or its gradient is not finite for any step that was tried, so "
+        return cause + (f"{float64} Failing that, {improper}" if is_single else improper)
+    if progress.imprecise > 0:
+        cause = "The guide is narrower in some direction than rounding can resolve, so "
+        return cause + (float64 if is_single else improper)
+    if progress.optax_gap > progress.gap / 2:
+        advice = "The Optax parameters have not settled: take more steps, or change optim."
+    else:
+        advice = "Take more steps: pass this result's state as init_state to go on."
+    return f"{advice} If that does not help, {float64 if is_single else improper}"

@@ -1,0 +1,230 @@
+"""`NatGradSVI`, the public class."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from numpyro.infer import Trace_ELBO
+from numpyro.infer.svi import SVIRunResult
+
+from numpyro_natgrad.core.loop import CAPACITY, run_steps
+from numpyro_natgrad.core.natural import MIN_AVERAGED
+from numpyro_natgrad.core.rules import Rule, as_rule
+from numpyro_natgrad.optimisers import Schedule, as_numpyro_optimiser, as_schedule, check_schedule
+from numpyro_natgrad.program import Program, Settings
+from numpyro_natgrad.report import ConvergenceWarning, Report
+from numpyro_natgrad.startup import Inputs, StartError, captured, set_up_guide
+from numpyro_natgrad.startup.explain import explain_bad_start, find_fault
+from numpyro_natgrad.state import NatGradState
+
+# Compiled programs kept for data of different shapes.
+MAX_PROGRAMS = 16
+
+
+class NatGradSVI:
+    """Stochastic variational inference with natural gradients: a drop-in for NumPyro's `SVI`.
+
+    The guide's Gaussian sites take natural steps, and every other parameter goes to `optim`.
+
+    :param model: a NumPyro model.
+    :param guide: a guide for it, such as `AutoMultivariateNormal(model)`.
+    :param optim: an Optax or `numpyro.optim` optimiser for the parameters outside Gaussian
+        sites. By default, RMSProp with momentum whose learning rates tune themselves.
+    :param loss: any NumPyro ELBO; `Trace_ELBO()` by default.
+    :param natgrad_lr: the natural step size, at most 1, or an Optax schedule of them; every step
+        is then taken. By default the step size and the stop are automatic.
+    :param static_kwargs: further keyword arguments for the model and the guide.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        optim: Any = None,
+        loss: Any = None,
+        *,
+        natgrad_lr: float | Schedule | None = None,
+        method: str = "salimbeni",
+        rule: Rule | str | None = None,
+        mesh: Any = None,
+        **static_kwargs: Any,
+    ) -> None:
+        if (method, mesh) != ("salimbeni", None):
+            raise NotImplementedError("Only the default method and mesh are available.")
+        self.model = model
+        self.guide = guide
+        self.optim = as_numpyro_optimiser(optim)
+        self.loss = Trace_ELBO() if loss is None else loss
+        self.natgrad_lr = natgrad_lr
+        self.static_kwargs = static_kwargs
+        self._settings = Settings(
+            model,
+            guide,
+            self.optim,
+            may_freeze=optim is not None,
+            loss=self.loss,
+            schedule=as_schedule(natgrad_lr),
+            max_step_size=1.0 if natgrad_lr is None or callable(natgrad_lr) else float(natgrad_lr),
+            rule=as_rule(rule),
+        )
+        self._programs: dict[Hashable, Program | None] = {}
+
+    def init(
+        self, rng_key: Array, *args: Any, init_params: Mapping | None = None, **kwargs: Any
+    ) -> NatGradState:
+        """The initial state. `init_params` are constrained values that replace the defaults."""
+        program, inputs = self._prepare(rng_key, args, kwargs, init_params)
+        state = program.init(rng_key, inputs, _as_arrays(init_params))
+        is_finite = program.is_finite_at_mean(state, inputs)
+        if not isinstance(is_finite, Tracer) and not is_finite:
+            self._raise_fault(state, inputs)
+        return state
+
+    def get_params(self, svi_state: NatGradState) -> dict[str, Any]:
+        """The constrained values of the model's and the guide's parameters."""
+        return dict(svi_state.params)
+
+    def update(
+        self,
+        svi_state: NatGradState,
+        *args: Any,
+        forward_mode_differentiation: bool = False,
+        **kwargs: Any,
+    ) -> tuple[NatGradState, Array]:
+        """Take one step, and return the new state and the loss before it.
+
+        A step that is not finite leaves the parameters as they were.
+        """
+        program, inputs = self._prepare(svi_state.rng_key, args, kwargs)
+        return program.update(svi_state, inputs, forward=forward_mode_differentiation)
+
+    stable_update = update
+
+    def evaluate(self, svi_state: NatGradState, *args: Any, **kwargs: Any) -> Array:
+        """The loss at the current parameters, as the next `update` would return it."""
+        program, inputs = self._prepare(svi_state.rng_key, args, kwargs)
+        return program.evaluate(svi_state, inputs)
+
+    def run(
+        self,
+        rng_key: Array,
+        num_steps: int,
+        *args: Any,
+        progress_bar: bool = True,
+        stable_update: bool = False,
+        forward_mode_differentiation: bool = False,
+        init_state: NatGradState | None = None,
+        init_params: Mapping | None = None,
+        **kwargs: Any,
+    ) -> SVIRunResult:
+        """Take up to `num_steps` steps, and return the parameters, the state and the losses.
+
+        With the automatic step size the run stops once it has converged, and the remaining
+        losses repeat the last. It warns with `ConvergenceWarning` if it ends short. `init_state`
+        overrides `rng_key` and `init_params`. Every update is stable, whatever `stable_update`.
+        """
+        if num_steps < 1:
+            raise ValueError("num_steps must be a positive integer.")
+        if init_state is None:
+            program, inputs = self._prepare(rng_key, args, kwargs, init_params)
+            start = program.init(rng_key, inputs, _as_arrays(init_params))
+        else:
+            program, inputs = self._prepare(init_state.rng_key, args, kwargs)
+            start = program.resumed(init_state, init_state.fit.progress.is_converged)
+        if callable(self.natgrad_lr) and not isinstance(start.fit.progress.steps, Tracer):
+            check_schedule(self.natgrad_lr, int(start.fit.progress.steps), num_steps)
+
+        def advance(state: NatGradState, steps: int, capacity: int) -> tuple[NatGradState, Array]:
+            return program.advance(state, inputs, steps, capacity, forward_mode_differentiation)
+
+        stops_early = program.iteration.stops_early
+        state, losses = run_steps(
+            advance, lambda state: state.fit.progress, start, num_steps, stops_early, progress_bar
+        )
+        if not isinstance(losses, Tracer):
+            self._check_data(program, start, state, inputs)
+            state = self._judged(program, state, partial(advance, capacity=CAPACITY))
+        return SVIRunResult(self.get_params(state), state, losses)
+
+    def report(self, result: SVIRunResult | NatGradState) -> Report:
+        """Whether a run converged, in how many steps, and which parameters took natural steps."""
+        return Report.of(result if isinstance(result, NatGradState) else result.state)
+
+    def _prepare(
+        self, rng_key: Array, args: tuple, kwargs: dict, init_params: Mapping | None = None
+    ) -> tuple[Program, Inputs]:
+        """The program for these data, and the data in the form that it takes."""
+        kwargs = dict(**kwargs, **self.static_kwargs)
+        if not self._programs:
+            set_up_guide(self.guide, rng_key, args, kwargs, init_params)
+        traced = Inputs.of(args, kwargs)
+        # Traced data share one program. A model that needs concrete data gets one for each data
+        # set, and so does one that might call pandas' or a list's own methods.
+        forms = [lambda: traced, lambda: Inputs.constant(args, kwargs)]
+        surroundings = captured(self.model), captured(self.guide), jax.config.jax_enable_x64
+        first, second = reversed(forms) if traced.converted else forms
+        try:
+            return self._program(first(), surroundings, may_fail=True)
+        except StartError:
+            raise
+        except Exception:
+            pass
+        return self._program(second(), surroundings, may_fail=False)
+
+    def _program(
+        self, inputs: Inputs, surroundings: Hashable, may_fail: bool
+    ) -> tuple[Program, Inputs]:
+        key = inputs.signature, surroundings
+        if self._programs.get(key) is None and not (may_fail and key in self._programs):
+            while len(self._programs) >= MAX_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            try:
+                self._programs[key] = Program(self._settings, inputs)
+            except StartError:
+                raise
+            except Exception:
+                self._programs[key] = None
+                raise
+        if (program := self._programs[key]) is None:
+            raise LookupError("The model cannot take its data in this form.")
+        return program, inputs
+
+    def _raise_fault(self, state: NatGradState, inputs: Inputs) -> None:
+        call = self.model, self.guide, state.params, state.rng_key, inputs.args, inputs.kwargs
+        if fault := find_fault(*call):
+            raise StartError(fault)
+
+    def _check_data(
+        self, program: Program, start: NatGradState, end: NatGradState, inputs: Inputs
+    ) -> None:
+        """Raise if the run never got going, or if it kept missing batches with a bad row."""
+        before, after = start.fit.progress, end.fit.progress
+        if not np.asarray(after.not_finite):
+            return
+        if after.not_finite == after.steps - before.steps:
+            call = start.params, start.rng_key, inputs.args, inputs.kwargs
+            raise StartError(explain_bad_start(self.model, self.guide, *call))
+        if program.plates:
+            self._raise_fault(end, inputs)
+
+    def _judged(self, program: Program, state: NatGradState, advance: Callable) -> NatGradState:
+        progress = state.fit.progress
+        if np.asarray(progress.is_converged):
+            return state
+        if self.natgrad_lr is not None and not state.roles.optax:
+            # The last step may have been the one that got there. A few more, on a copy, tell.
+            trial = advance(program.resumed(state, True), MIN_AVERAGED + 1)[0].fit.progress
+            if trial.is_converged:
+                progress = progress._replace(is_converged=trial.is_converged, gap=trial.gap)
+                return state._replace(fit=state.fit._replace(progress=progress))
+        warnings.warn(Report.of(state).verdict, ConvergenceWarning, stacklevel=3)
+        return state
+
+
+def _as_arrays(init_params: Mapping | None) -> Any:
+    return None if init_params is None else dict(init_params)
