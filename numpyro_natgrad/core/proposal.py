@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.core.estimators import Estimate
-from numpyro_natgrad.core.rules import Rule, default_move
+from numpyro_natgrad.core.moves import default_move
+from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.search import Search, search
 from numpyro_natgrad.geometry.product import Product
 
@@ -30,6 +31,11 @@ class Proposal:
     rule: Rule | None
     is_automatic: bool
 
+    @property
+    def is_textbook(self) -> bool:
+        """Whether the step is just what its rule defines, with no safeguard of ours."""
+        return self.rule is not None and not self.is_automatic
+
     def at(self, share: Array, clamp: Array) -> Product:
         """The Gaussian after this share of the step."""
         q, estimate = self.q, self.estimate
@@ -39,18 +45,41 @@ class Proposal:
         for block, slope, curvature, newton, size, is_local in zip(
             *parts, self.sizes, self.local, strict=True
         ):
-            mover = partial(default_move, size=share * size, clamp=clamp)
-            moved = block.step(slope, curvature, mover, share * size)
-            if is_local or not is_dense:
+            is_preconditioned = (is_local or not is_dense) and not self.is_textbook
+            if self.rule is None:
+                mover = partial(default_move, size=share * size, clamp=clamp)
+                moved = block.step(slope, curvature, mover, share * size)
+            else:
+                # The covariance must not pay for a move of the mean that is not taken.
+                slope = jnp.zeros_like(slope) if is_preconditioned else slope
+                moved = self.rule.step(block, slope, curvature, share * size)
+            if is_preconditioned:
                 moved = moved._replace(mean=block.mean - share * size * block.colour(newton))
             blocks.append(moved)
         return q._replace(blocks=tuple(blocks))
 
     def search(self, loss_of: Callable[[Product], Array], is_skipped: Array) -> Search:
-        q, estimate = self.q, self.estimate
+        """Find how much of the step to take. All blocks and rows take the same share."""
+        q, estimate, rule = self.q, self.estimate, self.rule
+        if rule is not None and self.is_textbook:
+            # The model is not evaluated. The entropy exposes a variance that has underflowed.
+            return search(
+                q,
+                self.at,
+                lambda new: jnp.where(jnp.isfinite(new.entropy()), estimate.loss, jnp.nan),
+                lambda share: jnp.array(jnp.inf),
+                clamp=jnp.array(True),
+                may_stretch=jnp.array(False),
+                is_skipped=is_skipped,
+                factor=rule.factor,
+                min_share=rule.factor ** (rule.count + 0.5),
+            )
         weights = jnp.broadcast_to(q.spread(q.weights), (q.dim,))
         noise = WORSE_NATS_PER_DIM * (weights * q.spread(self.sizes)).sum()
         rounding = 8 * jnp.finfo(weights.dtype).eps * jnp.abs(estimate.loss)
+        # With no clamp, only a step as small as the curvature is large may stay inside the cone.
+        tiny = float(jnp.finfo(weights.dtype).tiny)
+        limits = {} if rule is None else {"factor": rule.factor, "min_share": tiny}
         return search(
             q,
             self.at,
@@ -59,4 +88,5 @@ class Proposal:
             clamp=jnp.array(self.is_automatic),
             may_stretch=self.is_automatic & (estimate.slope @ self.direction / 2 > STRETCH_GAIN),
             is_skipped=is_skipped,
+            **limits,
         )

@@ -33,11 +33,13 @@ def search(
     clamp: Array,
     may_stretch: Array,
     is_skipped: Array,
+    factor: float = 0.5,
+    min_share: float = 0.5**MAX_HALVINGS,
 ) -> Search:
     """Try `propose(share, clamp)` until its loss is under `worst_loss(share)`, then stretch it.
 
-    A failed step is first clamped, then halved. One loop does all of it, so that the model is
-    compiled into it once.
+    A failed step is first clamped, then shrunk by `factor` while its share is above `min_share`.
+    One loop does all of it, so that the model is compiled into it once.
     """
 
     def attempt(state: Search) -> Search:
@@ -50,11 +52,15 @@ def search(
             lambda: doubled().blocks,
             lambda: propose(state.share, state.clamp).blocks,
         )
-        loss = loss_of(q._replace(blocks=blocks))
+        loss = lax.cond(
+            all_finite(blocks),
+            lambda: loss_of(q._replace(blocks=blocks)).astype(state.loss.dtype),
+            lambda: jnp.full_like(state.loss, jnp.nan),
+        )
         bar = jnp.where(state.is_accepted, state.loss, worst_loss(state.share))
-        is_good = (loss < bar) & all_finite((loss, blocks))
+        is_good = (loss < bar) & jnp.isfinite(loss)
         retries = ~is_good & ~state.is_accepted
-        share = jnp.where(retries & state.clamp, state.share / 2, state.share)
+        share = jnp.where(retries & state.clamp, factor * state.share, state.share)
         stretch = jnp.where(is_good & state.is_accepted, 2 * state.stretch, state.stretch)
         stretches = is_good & may_stretch & (stretch < MAX_STRETCH)
         return Search(
@@ -64,7 +70,7 @@ def search(
             clamp=state.clamp | retries,
             stretch=stretch,
             is_accepted=state.is_accepted | is_good,
-            is_done=~stretches & ~(retries & (share > 0.5**MAX_HALVINGS)),
+            is_done=~stretches & ~(retries & (share > min_share)),
         )
 
     one = jnp.ones((), q.blocks[0].mean.dtype)
