@@ -80,7 +80,7 @@ class Objective:
     def evaluate(
         self, loss: Any, key: Array, params: dict, mutable: Any, rows: Rows, draws: Any = None
     ) -> tuple[Array, Any]:
-        """The loss and the new mutable state, with the Gaussian sites pinned to `draws` if given."""
+        """The loss and the new mutable state, with the Gaussian sites pinned to any `draws`."""
         model, guide = self.model, self.guide
         if draws is not None:
             guide = self.binding.pin(guide, draws)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from tqdm.auto import tqdm
 
 from numpyro_natgrad.core.iteration import Progress
+from numpyro_natgrad.core.progress_bar import ProgressBar
 
 State = TypeVar("State")
 
@@ -55,30 +55,21 @@ def run_steps(
     """Call `advance(state, steps, capacity)` until `num_steps` are taken or the fit is over."""
     losses: Any = None
     done, steps = 0, min(FIRST_STEPS, num_steps)
-    bar = tqdm(total=num_steps, delay=SECONDS_PER_CALL) if progress_bar else None
-    while done < num_steps:
-        started = time.perf_counter()
-        new_state, latest = advance(state, steps, CAPACITY)
-        if isinstance(latest, jax.core.Tracer):  # Under `jit` or `vmap` the host sees nothing.
-            return advance(state, num_steps, num_steps)
-        state, latest = new_state, np.asarray(latest)
-        losses = np.empty(num_steps, latest.dtype) if losses is None else losses
-        losses[done : done + steps] = latest[:steps]
-        done += steps
-        progress = Progress(*map(np.asarray, progress_of(state)))
-        is_over = stops_early and (progress.is_converged or progress.is_hopeless)
-        if bar is not None:
-            bar.set_postfix_str(
-                f"loss {latest[-1]:.4f}, step size {progress.step_size:.2g}, "
-                f"estimated gap {progress.gap:.2g}",
-                refresh=False,
-            )
-            bar.update(steps)
-        if is_over:
-            losses[done:] = latest[-1]
-            break
-        affordable = int(steps * SECONDS_PER_CALL / (time.perf_counter() - started))
-        steps = min(max(affordable, 1), CAPACITY, num_steps - done)
-    if bar is not None:
-        bar.close()
+    with ProgressBar(num_steps, progress_bar) as bar:
+        while done < num_steps:
+            started = time.perf_counter()
+            new_state, latest = advance(state, steps, CAPACITY)
+            if isinstance(latest, jax.core.Tracer):  # Under `jit` or `vmap` the host sees nothing.
+                return advance(state, num_steps, num_steps)
+            before, latest = np.asarray(progress_of(state).steps), np.asarray(latest)
+            state, progress = new_state, Progress(*map(np.asarray, progress_of(new_state)))
+            losses = np.empty(num_steps, latest.dtype) if losses is None else losses
+            losses[done : done + steps] = latest[:steps]
+            done += int(progress.steps - before)
+            bar.show(done, latest[-1], progress)
+            if stops_early and (progress.is_converged or progress.is_hopeless):
+                losses[done:] = latest[-1]
+                break
+            affordable = int(steps * SECONDS_PER_CALL / (time.perf_counter() - started))
+            steps = min(max(affordable, 1), CAPACITY, num_steps - done)
     return state, jax.device_put(losses)
