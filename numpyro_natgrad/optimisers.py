@@ -1,7 +1,7 @@
 """The user's `optim` and `natgrad_lr`, in the form that an iteration takes them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 import optax
 from jax import Array
 from numpyro.infer import SVI
+from numpyro.optim import Minimize
 
-from numpyro_natgrad.core.default_optimiser import self_tuning
+from numpyro_natgrad.core.default_optimiser import DampedNewton, for_many_parameters
+from numpyro_natgrad.core.whitening import MAX_WHITENED
 
 Schedule = Callable[[Array], Array]
 
@@ -22,7 +24,16 @@ TRIAL_UPDATES = 3
 
 def as_numpyro_optimiser(optim: Any) -> Any:
     """Anything that `SVI` accepts, wrapped as `SVI` wraps it."""
-    return SVI(None, None, self_tuning() if optim is None else optim, None).optim
+    return SVI(None, None, optim, None).optim
+
+
+def optimiser_for(optim: Any, params: Mapping[str, Any], natural: Sequence[str]) -> Any:
+    """What steps the parameters that are not `natural`; `optim` may be None for the default."""
+    if optim is not None:
+        return WithPlaceholders(optim, _tiny({name: params[name] for name in natural}, 0.0))
+    others = jax.tree.leaves([value for name, value in params.items() if name not in natural])
+    is_few = sum(value.size for value in others) <= MAX_WHITENED
+    return DampedNewton() if is_few else as_numpyro_optimiser(for_many_parameters())
 
 
 @dataclass(frozen=True)
@@ -32,9 +43,16 @@ class WithPlaceholders:
     optim: Any
     placeholders: Mapping[str, Any]
 
-    @classmethod
-    def of(cls, optim: Any, natural: Mapping[str, Any]) -> "WithPlaceholders":
-        return cls(optim, _tiny(natural, 0.0))
+    @property
+    def minimises(self) -> bool:
+        """Whether the optimiser takes the whole loss, and not one gradient."""
+        return isinstance(self.optim, Minimize)
+
+    def minimise(self, loss: Callable[[dict[str, Any]], Array], state: Any) -> tuple[Array, Any]:
+        (value, _), state = self.optim.eval_and_update(
+            lambda params: (loss(self._without(params)), None), state
+        )
+        return value, state
 
     def init(self, params: dict[str, Any]) -> Any:
         return self.optim.init(params | self.placeholders)
@@ -43,7 +61,9 @@ class WithPlaceholders:
         return self.optim.update(gradient | self.placeholders, state, value=value)
 
     def get_params(self, state: Any) -> dict[str, Any]:
-        params = self.optim.get_params(state)
+        return self._without(self.optim.get_params(state))
+
+    def _without(self, params: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in params.items() if name not in self.placeholders}
 
 
@@ -53,6 +73,8 @@ def _tiny(params: Mapping[str, Any], value: float) -> dict[str, Any]:
 
 def frozen_parameters(optim: Any, params: Mapping[str, Any]) -> list[str]:
     """The parameters that `optim` singles out to leave as they are, while it moves others."""
+    if optim is None or isinstance(optim, Minimize):
+        return []
     start = _tiny(params, 0.0)
 
     @jax.jit

@@ -1,6 +1,5 @@
 """The compiled functions of one model and guide on data of one shape."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,17 +15,14 @@ from numpyro_natgrad.core.loop import take_steps
 from numpyro_natgrad.core.natural import NaturalStep
 from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.trees import all_finite, choose
-from numpyro_natgrad.geometry import Dense
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.objective import EXPECTATIONS, Objective, StepObjective
-from numpyro_natgrad.optimisers import Schedule, WithPlaceholders, frozen_parameters
+from numpyro_natgrad.optimisers import Schedule, frozen_parameters, optimiser_for
 from numpyro_natgrad.reading import read_guide
 from numpyro_natgrad.startup import Inputs, StartError, initial_values
 from numpyro_natgrad.state import NatGradState, Roles
 from numpyro_natgrad.subsampling import Anchor, FindPlates
 
-# A dense step holds about 25 matrices of this size (5 GB in float64), and takes a minute.
-MAX_DENSE_DIM = 5000
 # The anchor moves to the average when that spans this many steps, or twice, or four times as many.
 FIRST_ANCHOR = 8
 
@@ -37,8 +33,7 @@ class Settings:
 
     model: Callable[..., Any]
     guide: Callable[..., Any]
-    optim: Any
-    may_freeze: bool
+    optim: Any  # None for the default
     loss: Any
     schedule: Schedule | None
     max_step_size: float
@@ -56,19 +51,19 @@ class Program:
             return start.params, start.mutable_state
 
         params, mutable = jax.eval_shape(survey, inputs)
-        frozen = frozen_parameters(settings.optim, params) if settings.may_freeze else []
+        frozen = frozen_parameters(settings.optim, params)
         excluded = {name: f"optim freezes {name!r}" for name in frozen}
         self.binding = read_guide(
             settings.guide, params, inputs.args, inputs.kwargs, excluded=excluded
         )
         self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()))
         self.plates = tuple(finder.plates.values())
-        self._refuse_what_cannot_work(jax.eval_shape(self.binding.read, params), mutable)
+        self._refuse_what_cannot_work(mutable)
 
         is_automatic = settings.schedule is None and bool(self.binding.natural)
         natural = NaturalStep(self.binding.local, is_automatic, bool(self.plates), settings.rule)
-        optim = WithPlaceholders.of(settings.optim, {n: params[n] for n in self.binding.natural})
-        self.iteration = Iteration(natural, optim, settings.schedule)
+        optim = optimiser_for(settings.optim, params, self.binding.natural)
+        self.iteration = Iteration(natural, optim, settings.schedule, whitens=True)
         self.has_anchor = (
             is_automatic
             and len(self.plates) == 1
@@ -88,16 +83,8 @@ class Program:
         model, guide, loss = self.settings.model, self.settings.guide, self.settings.loss
         return initial_values(model, guide, loss, key, inputs.args, inputs.kwargs, init_params)
 
-    def _refuse_what_cannot_work(self, blocks: tuple[Any, ...], mutable: Any) -> None:
+    def _refuse_what_cannot_work(self, mutable: Any) -> None:
         loss = self.settings.loss
-        for block, sites in zip(blocks, self.binding.sites, strict=True):
-            if isinstance(block, Dense) and math.prod(block.root.shape) > MAX_DENSE_DIM**2:
-                raise StartError(
-                    f"Site '{sites[0][0]}' is a dense Gaussian over {block.mean.size:,} values, "
-                    f"whose covariance is too large: the limit is {MAX_DENSE_DIM:,} × "
-                    f"{MAX_DENSE_DIM:,} entries. Use AutoNormal or AutoLowRankMultivariateNormal, "
-                    "whose memory is linear in the dimension."
-                )
         if not getattr(loss, "sum_sites", True):
             raise StartError("The loss must be one number: leave out sum_sites=False.")
         keeps_state = type(loss).loss_with_mutable_state is not ELBO.loss_with_mutable_state

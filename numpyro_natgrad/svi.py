@@ -15,6 +15,7 @@ from numpyro.infer.svi import SVIRunResult
 from numpyro_natgrad.core.loop import CAPACITY, run_steps
 from numpyro_natgrad.core.natural import MIN_AVERAGED
 from numpyro_natgrad.core.rules import Rule, as_rule
+from numpyro_natgrad.core.settling import MIN_SETTLING_STEPS
 from numpyro_natgrad.optimisers import Schedule, as_numpyro_optimiser, as_schedule, check_schedule
 from numpyro_natgrad.program import Program, Settings
 from numpyro_natgrad.report import ConvergenceWarning, Report
@@ -34,7 +35,7 @@ class NatGradSVI:
     :param model: a NumPyro model.
     :param guide: a guide for it, such as `AutoMultivariateNormal(model)`.
     :param optim: an Optax or `numpyro.optim` optimiser for the parameters outside Gaussian
-        sites. By default, RMSProp with momentum whose learning rates tune themselves.
+        sites. By default, damped Newton steps for up to 128 numbers, and Adam for more.
     :param loss: any NumPyro ELBO; `Trace_ELBO()` by default.
     :param natgrad_lr: the natural step size, at most 1, or an Optax schedule of them; every step
         is then taken. By default the step size and the stop are automatic.
@@ -58,7 +59,7 @@ class NatGradSVI:
             raise NotImplementedError("Only the default method and mesh are available.")
         self.model = model
         self.guide = guide
-        self.optim = as_numpyro_optimiser(optim)
+        self.optim = None if optim is None else as_numpyro_optimiser(optim)
         self.loss = Trace_ELBO() if loss is None else loss
         self.natgrad_lr = natgrad_lr
         self.static_kwargs = static_kwargs
@@ -66,7 +67,6 @@ class NatGradSVI:
             model,
             guide,
             self.optim,
-            may_freeze=optim is not None,
             loss=self.loss,
             schedule=as_schedule(natgrad_lr),
             max_step_size=1.0 if natgrad_lr is None or callable(natgrad_lr) else float(natgrad_lr),
@@ -216,9 +216,11 @@ class NatGradSVI:
         progress = state.fit.progress
         if np.asarray(progress.is_converged):
             return state
-        if self.natgrad_lr is not None and not state.roles.optax:
+        minimises = getattr(program.iteration.optim, "minimises", False)
+        if not program.iteration.stops_early and (minimises or not state.roles.optax):
             # The last step may have been the one that got there. A few more, on a copy, tell.
-            trial = advance(program.resumed(state, True), MIN_AVERAGED + 1)[0].fit.progress
+            steps = MIN_SETTLING_STEPS if minimises else MIN_AVERAGED + 1
+            trial = advance(program.resumed(state, True), steps)[0].fit.progress
             if trial.is_converged:
                 progress = progress._replace(is_converged=trial.is_converged, gap=trial.gap)
                 return state._replace(fit=state.fit._replace(progress=progress))

@@ -40,12 +40,12 @@ def raw_columns(seed, rows, dim):
     return columns, columns @ rng.standard_normal(dim) + 0.5 * rng.standard_normal(rows)
 
 
-@pytest.mark.parametrize("dim", [6, 100])
+@pytest.mark.parametrize("dim", [6, 150])
 def test_dense_and_diagonal_guides_on_raw_columns(dim):
     dense = NatGradSVI(linear, autoguide.AutoMultivariateNormal(linear))
     diagonal = NatGradSVI(linear, autoguide.AutoNormal(linear))
     for seed in range(3):
-        data = raw_columns(seed, 300, dim)
+        data = raw_columns(seed, 500, dim)
         exact = linear_posterior(*data)
         result = dense.run(KEY, 100, *data, progress_bar=False)
         assert dense_kl(result.params, exact) < 1e-3
@@ -86,6 +86,7 @@ def test_batched_guides_fit_each_row(family):
     params, report = fit(model, guide)
     traced = handlers.trace(handlers.substitute(handlers.seed(guide, 0), params)).get_trace()
     fitted = traced["_auto_latent"]["fn"].base_dist
+    fitted = getattr(fitted, "base_dist", fitted)
     assert report.converged and not report.optax
     for mean, root, y in zip(fitted.loc, fitted.scale_tril, ys, strict=True):
         assert kl(mean, root, *linear_posterior(design(X + 1), y)) < 0.01
@@ -242,11 +243,12 @@ def test_an_improper_posterior_is_not_called_converged(family):
 
 
 def test_float32_converges_or_asks_for_float64():
+    x, y = X.astype(np.float32), Y.astype(np.float32)
     with jax.enable_x64(False):
         svi = NatGradSVI(regression, autoguide.AutoMultivariateNormal(regression))
-        result = svi.run(KEY, 1000, X, Y, progress_bar=False)
+        result = svi.run(KEY, 1000, x, y, progress_bar=False)
         assert result.params["auto_loc"].dtype == np.float32
         assert svi.report(result).converged and dense_kl(result.params, EXACT) < 1e-3
         with pytest.warns(ConvergenceWarning, match="float64 is needed"):
-            result = svi.run(KEY, 1000, X, Y + 1e6, progress_bar=False)
+            result = svi.run(KEY, 1000, x, y + 1e6, progress_bar=False)
         assert all(np.isfinite(value).all() for value in result.params.values())

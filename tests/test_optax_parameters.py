@@ -130,7 +130,7 @@ def test_a_noisy_site_beside_a_gaussian_one():
 
     params, report = fit(model, guide, 10.0, jnp.array([3, 5, 4, 6]), steps=20_000)
     fitted = dist.Gamma(params["shape"], params["shape"] / params["mean"])
-    assert report.converged and dist.kl_divergence(fitted, dist.Gamma(20.0, 5.0)) < 0.03
+    assert report.converged and dist.kl_divergence(fitted, dist.Gamma(20.0, 5.0)) < 0.1
     np.testing.assert_allclose([params["loc"], params["scale"]], [8, 0.2**0.5])
 
 

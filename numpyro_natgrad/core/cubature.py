@@ -14,7 +14,7 @@ from jax import Array
 # Fewer directions save little, since a step's fixed costs then dominate, and add noise.
 MIN_DIRECTIONS = 16
 # Up to this dimension a whole frame costs no more than an iterative solve with fewer directions.
-MAX_FRAME_DIM = 64
+MAX_FRAME_DIM = 128
 # A row of width n learns its shape in one step from this many times n random directions.
 DIRECTIONS_PER_WIDTH = 4
 

@@ -6,75 +6,69 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
-START_RATE = 0.01
-# The memory, in steps, of the gradient's size and of its agreement with the previous gradient.
-SIZE_MEMORY = 50
-AGREEMENT_MEMORY = 4
+START_GAIN = 0.5
+# The memory, in steps, of a gradient's size and of its agreement with the previous gradient.
+MEMORY = 4
 # Pure noise all but never reaches this agreement, of either sign.
 CLEAR_AGREEMENT = 0.75
-GROWTH = 1.3
-SHRINKAGE = 0.5
-# The remembered size may exceed the latest gradients by this factor: first gradients are huge.
-MAX_STALENESS = 30.0
-MOMENTUM = 0.9
-# Under noise a rate falls by this share of itself, over the step count, in each step.
-NOISE_DECAY = 0.5
-DECAY_DELAY = 100
+GROWTH = 1.5
+RECOVERY = 1.05
+SHRINKAGE = 0.7
+# Steps that are noise may be this many sds long at first, and shorten with the step count.
+JITTER = 1.0
+JITTER_DECAY = 0.35
+# No parameter moves by more than this share of 1 + its size in one step.
+REACH = 0.5
 
 
-class _Memory(NamedTuple):
-    rate: Array
+def for_many_parameters() -> optax.GradientTransformation:
+    """Adam, from a rate of 0.01 that decays as the inverse root of the step count."""
+    return optax.adam(lambda step: 0.01 / jnp.sqrt(1 + step / 1000), b2=0.99)
+
+
+class NewtonState(NamedTuple):
+    params: Any
+    count: Array
+    gain: Array
     size: Array
     agreement: Array
     last: Array
-    velocity: Array
 
 
-class SelfTuningState(NamedTuple):
-    count: Array
-    memory: Any
+class DampedNewton:
+    """Newton steps, times a gain for each whitened coordinate.
 
-
-def self_tuning() -> optax.GradientTransformation:
-    """RMSProp with momentum, in which each coordinate finds its own learning rate.
-
-    A rate grows while successive gradients agree, and is cut when they alternate. While they are
-    noise, it decays as the inverse root of the step count.
+    The curvature is that at a fixed q, which is too high where q follows the parameter. So a gain
+    grows while successive gradients agree. It falls when they alternate, or are mostly noise.
     """
 
-    def init(params: Any) -> SelfTuningState:
-        def start(param: Array) -> _Memory:
-            return _Memory(jnp.full_like(param, START_RATE), *[jnp.zeros_like(param)] * 4)
+    def init(self, params: Any) -> NewtonState:
+        zeros = jnp.zeros(ravel_pytree(params)[0].shape)
+        return NewtonState(params, jnp.zeros(()), zeros + START_GAIN, zeros, zeros, zeros)
 
-        return SelfTuningState(jnp.zeros((), int), jax.tree.map(start, params))
+    def get_params(self, state: NewtonState) -> Any:
+        return state.params
 
-    def update(gradients: Any, state: SelfTuningState, params: Any = None) -> tuple[Any, Any]:
-        count = state.count + 1
-        memory = jax.tree.map(lambda g, old: _remember(g, old, count), gradients, state.memory)
-        updates = jax.tree.map(lambda _, new: new.velocity, gradients, memory)
-        return updates, SelfTuningState(count, memory)
+    def update(self, gradient: Any, state: NewtonState, root: Array) -> NewtonState:
+        flat, unravel = ravel_pytree(state.params)
+        slope, count = ravel_pytree(gradient)[0] @ root, state.count + 1
+        recent = jnp.maximum(jnp.hypot(slope, state.last), jnp.finfo(slope.dtype).tiny)
+        latest = 2 * (slope / recent) * (state.last / recent)
+        agreement = state.agreement + (latest - state.agreement) / MEMORY
+        size = state.size + (jnp.abs(slope) - state.size) / MEMORY
 
-    return optax.GradientTransformation(init, update)
+        is_steady = (agreement > CLEAR_AGREEMENT) & (latest > 0)
+        is_noisy = (agreement < 0) & (state.gain * size > JITTER * count**-JITTER_DECAY)
+        is_unstable = (agreement < -CLEAR_AGREEMENT) | ((latest < 0) & (state.gain > 1))
+        recovery = jnp.where(state.gain < START_GAIN, RECOVERY, 1)
+        factor = jnp.select([is_steady, is_noisy | is_unstable], [GROWTH, SHRINKAGE], recovery)
 
-
-def _remember(gradient: Array, old: _Memory, count: Array) -> _Memory:
-    recent = jnp.hypot(gradient, old.last)
-    is_used = gradient != 0  # a row outside the batch has no gradient, and stays as it is
-    share = 1 / jnp.minimum(count, SIZE_MEMORY)
-    size = jnp.hypot(jnp.sqrt(1 - share) * old.size, jnp.sqrt(share) * gradient)
-    size = jnp.minimum(size, MAX_STALENESS * recent)
-
-    latest = 2 * (gradient / recent) * (old.last / recent)
-    agreement = old.agreement + (latest - old.agreement) / AGREEMENT_MEMORY
-    is_steady, is_unstable = agreement > CLEAR_AGREEMENT, agreement < -CLEAR_AGREEMENT
-    decay = 1 - NOISE_DECAY / (count + DECAY_DELAY)
-    factor = jnp.select([is_steady & (latest > 0), is_unstable], [GROWTH, SHRINKAGE], decay)
-    # A rate makes up for a size that is cut, so that the cut is no jump in the step.
-    rate = old.rate * factor
-    is_downhill = is_steady & (gradient * old.velocity < 0)
-    velocity = jnp.where(is_downhill, MOMENTUM * old.velocity, 0) - rate * gradient / size
-
-    new = _Memory(rate, size, agreement, gradient, velocity)
-    idle = old._replace(velocity=jnp.zeros_like(gradient))
-    return jax.tree.map(lambda a, b: jnp.where(is_used, a, b).astype(b.dtype), new, idle)
+        # The gain that sets a step is the one before it, or the noise in both would bias the fit.
+        step = -root @ (state.gain * slope)
+        excess = jnp.maximum(jnp.abs(step) / (REACH * (1 + jnp.abs(flat))), 1).max()
+        gain = state.gain * jnp.where(excess > 1, jnp.minimum(factor, 1), factor)
+        params = unravel((flat + step / excess).astype(flat.dtype))
+        new = NewtonState(params, count, gain, size, agreement, slope)
+        return jax.tree.map(lambda a, b: a.astype(b.dtype), new, state)

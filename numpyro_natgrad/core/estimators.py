@@ -17,6 +17,8 @@ from numpyro_natgrad.geometry.product import Product
 SEARCH_DIRECTIONS = 8
 # Products with the mean's Hessian only precondition a step, so they need fewer still.
 HESSIAN_DIRECTIONS = 2
+# So many directions of the largest curvature are taken out of the sampling.
+STIFF_DIRECTIONS = 4
 # Sampled gradients take over once the ELBO's slope is under this many sds a coordinate.
 NEAR_SLOPE = 3.0
 
@@ -86,16 +88,6 @@ class Cubature:
         values, gradients = self._gradients(points, q, others)
         slope = q.pull(self.probes.mean(gradients)) * share
         odd, offsets = q.pull(self.probes.odd_part(gradients)) * share, self.probes.offsets
-        curvatures = self._curvatures(q, odd)
-
-        reads_blocks = footprint(
-            lambda blocks, z: self.energy(z, (blocks, others)), q.blocks, points[0]
-        )[1]
-        if reads_blocks:
-            direct = differentiate(
-                lambda blocks: self._expectation(self.probes, q, (blocks, others)), self.forward
-            )(q.blocks)[1]
-            slope, curvatures = jax.tree.map(jnp.add, (slope, curvatures), pull_back(q, direct))
 
         few = self.probes.first(HESSIAN_DIRECTIONS)
         bases = few_of(points, self.probes, few)[1:]
@@ -108,6 +100,16 @@ class Cubature:
             moved = q.with_mean(q.mean() + shift)
             change = self._gradients(bases + shift, moved, others)[1].mean(0) - base_gradient
             return q.pull(change) * share / length
+
+        curvatures = self._curvatures(q, odd, hessian_times)
+        reads_blocks = footprint(
+            lambda blocks, z: self.energy(z, (blocks, others)), q.blocks, points[0]
+        )[1]
+        if reads_blocks:
+            direct = differentiate(
+                lambda blocks: self._expectation(self.probes, q, (blocks, others)), self.forward
+            )(q.blocks)[1]
+            slope, curvatures = jax.tree.map(jnp.add, (slope, curvatures), pull_back(q, direct))
 
         quick = self.probes.first(SEARCH_DIRECTIONS)
         return Estimate(
@@ -126,12 +128,20 @@ class Cubature:
         quick = self.probes.first(SEARCH_DIRECTIONS)
         return self._expectation(quick, q, (q.blocks, others)) - q.entropy()
 
-    def _curvatures(self, q: Product, odd: Array) -> tuple[Any, ...]:
+    def _curvatures(
+        self, q: Product, odd: Array, hessian_times: Callable[[Array], Array]
+    ) -> tuple[Any, ...]:
         offsets, offset = self.probes.offsets, 0.0
         if not self.probes.is_whole:
             # Subtracting the entropy's share leaves noise that vanishes with G. Whole frames
             # integrate that share exactly, and there it would only cost digits.
             odd, offset = odd - 2 * self.probes.weights[:, None] * offsets, 1.0
+            if not q.is_one_dense:
+                # Raw, collinear data give G a few huge eigenvalues, whose noise would swamp its
+                # diagonal. Integrate those directions exactly, and sample only the rest.
+                axes, images = _stiffest_directions(q, hessian_times)
+                odd -= 2 * self.probes.weights[:, None] * (offsets @ axes.T) @ images
+                odd, offsets = jnp.concatenate([odd, images]), jnp.concatenate([offsets, axes])
         parts = zip(q.blocks, q.split(odd), q.split(offsets), strict=True)
         return tuple(block.curvature(left, right, offset) for block, left, right in parts)
 
@@ -185,6 +195,17 @@ class Sampled:
         return map_in_chunks(lambda i: self.sample(self.keys[i], context), indices, elements).mean()
 
     quick_loss = loss
+
+
+def _stiffest_directions(q: Product, times: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Orthonormal rows near G's leading eigenvectors, and their images under G."""
+
+    def power_step(_: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        axes = jnp.linalg.qr(found[1].T)[0].T
+        return axes, jnp.nan_to_num(jax.vmap(times)(axes) - axes, posinf=0, neginf=0)
+
+    start = jax.random.normal(jax.random.key(0), (STIFF_DIRECTIONS, q.dim))
+    return jax.lax.fori_loop(0, 2, power_step, (start, start))
 
 
 def few_of(values: Array, probes: Probes, few: Probes) -> Array:

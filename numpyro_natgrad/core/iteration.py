@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
+from numpyro_natgrad.core.default_optimiser import DampedNewton
 from numpyro_natgrad.core.estimators import Estimator, differentiate
 from numpyro_natgrad.core.natural import Batch, NaturalState, NaturalStep
 from numpyro_natgrad.core.settling import Settling
 from numpyro_natgrad.core.trees import all_finite, choose
+from numpyro_natgrad.core.whitening import Whitening
 from numpyro_natgrad.geometry import Block
+from numpyro_natgrad.geometry.product import Product
 
 # A run gives up after this many steps in a row that are skipped,
 MAX_MISSES = 50
@@ -50,6 +55,7 @@ class Fit(NamedTuple):
     optim_state: Any
     settling: Settling
     progress: Progress
+    whitening: Whitening | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class Iteration:
     optim: Any  # with the methods of a NumPyro optimiser
     schedule: Callable[[Array], Array] | None  # None for the automatic step size
     forward: bool = False
+    whitens: bool = False  # whether to measure the Hessian of the other parameters, if they are few
 
     @property
     def has_gaussians(self) -> bool:
@@ -69,7 +76,9 @@ class Iteration:
 
     def init(self, blocks: tuple[Block, ...], others: Any) -> Fit:
         natural = self.natural.init(blocks) if blocks else None
-        return Fit(natural, self.optim.init(others), Settling.start(others), Progress.start())
+        settling = Settling.start(others)
+        whitening = Whitening.start(settling.gradient.size) if self.whitens else None
+        return Fit(natural, self.optim.init(others), settling, Progress.start(), whitening)
 
     def fitted(self, fit: Fit) -> tuple[tuple[Block, ...], Any]:
         """The blocks and the other parameters that the user gets."""
@@ -110,27 +119,19 @@ class Iteration:
                 is_converged=info.is_converged,
             )
 
-        optim_state, settling = fit.optim_state, fit.settling
-        if settling.gradient.size:
-            q = batch.take(blocks)
-            value, gradient = differentiate(lambda x: estimator.loss(q, x), self.forward)(others)
-            stepped = self.optim.update(gradient, optim_state, value=value)
-            is_sound = all_finite((value, gradient, self.optim.get_params(stepped)))
-            optim_state, settling = choose(
-                is_sound,
-                (stepped, settling.after_step(others, gradient, max_count, tolerance)),
-                (optim_state, settling),
-            )
-            is_skipped |= ~is_sound
-            gap = progress.gap + settling.gap
+        if fit.settling.gradient.size:
+            count = fit.settling.next_count(max_count, tolerance)
+            fit, value = self._step_others(fit, estimator, batch.take(blocks), count)
+            is_skipped |= jnp.isnan(value)
+            gap = progress.gap + fit.settling.gap
             progress = progress._replace(
                 gap=gap,
-                optax_gap=settling.gap,
-                is_converged=progress.is_converged & settling.is_known & (gap < tolerance),
+                optax_gap=fit.settling.gap,
+                is_converged=progress.is_converged & fit.settling.is_known & (gap < tolerance),
             )
             if natural is None:
-                loss = jnp.where(is_sound, value, jnp.nan)
-                progress = progress._replace(not_finite=last.not_finite + ~is_sound)
+                loss = value
+                progress = progress._replace(not_finite=last.not_finite + is_skipped)
 
         progress = progress._replace(
             skipped=last.skipped + is_skipped,
@@ -138,4 +139,31 @@ class Iteration:
             is_converged=progress.is_converged & ~is_skipped,
         )
         progress = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), progress, last)
-        return Fit(natural, optim_state, settling, progress), loss
+        return fit._replace(natural=natural, progress=progress), loss
+
+    def _step_others(
+        self, fit: Fit, estimator: Estimator, q: Product, count: Array
+    ) -> tuple[Fit, Array]:
+        """The Optax step and the loss before it, which is NaN if the step had to be skipped."""
+        others = self.optim.get_params(fit.optim_state)
+        loss = partial(estimator.loss, q)
+        value, gradient = differentiate(loss, self.forward)(others)
+        whitening = fit.whitening
+        if whitening is not None:
+            flat, unravel = ravel_pytree(others)
+            quick = differentiate(lambda x: estimator.quick_loss(q, unravel(x)), self.forward)
+            whitening = whitening.after_step(lambda x: quick(x)[1], flat, count)
+
+        if isinstance(self.optim, DampedNewton) and whitening is not None:
+            optim_state = self.optim.update(gradient, fit.optim_state, whitening.root)
+        elif getattr(self.optim, "minimises", False):
+            value, optim_state = self.optim.minimise(loss, fit.optim_state)
+        else:
+            optim_state = self.optim.update(gradient, fit.optim_state, value=value)
+        settling = fit.settling.after_step(others, gradient, count, whitening)
+        is_sound = all_finite((value, gradient, self.optim.get_params(optim_state)))
+        optim_state, settling = choose(
+            is_sound, (optim_state, settling), (fit.optim_state, fit.settling)
+        )
+        stepped = fit._replace(optim_state=optim_state, settling=settling, whitening=whitening)
+        return stepped, jnp.where(is_sound, value, jnp.nan)

@@ -41,7 +41,8 @@ class Preconditioner(NamedTuple):
             latest = part.push(left).T @ part.push(right)
             weight = average_weight(jnp.where(control.count < 2, 1, control.count))
             hessian = blend(weight, self.hessian, latest)
-            local = part.pull(part.pull(hessian).T).T
+            is_masked = jnp.broadcast_to(part.spread(part.weights) == 0, (part.dim,))
+            local = part.pull(part.pull(hessian).T).T + jnp.diag(is_masked)
             return newton.solve_directly(local, slope, self.damping), self._replace(hessian=hessian)
         # One minibatch's Hessian is too soft and shares its gradient's noise, which would bias
         # the fit. So it counts only as much as it does in a dense Gaussian's new precision.

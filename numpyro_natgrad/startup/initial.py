@@ -12,6 +12,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_natgrad.startup.inputs import is_numeric_list
 from numpyro_natgrad.startup.site_checks import (
+    RefuseHugeMatrices,
     Site,
     StartError,
     Trace,
@@ -47,7 +48,7 @@ def initial_values(
     """
     given = {name: _as_parameter(value) for name, value in (init_params or {}).items()}
     rng_key, model_seed, guide_seed = jax.random.split(rng_key, 3)
-    with clear_error_for_no_rows(), _ParameterReader(given):
+    with clear_error_for_no_rows(), RefuseHugeMatrices(), _ParameterReader(given):
         guide = handlers.substitute(handlers.seed(guide, guide_seed), substitute_fn=_param(given))
         guide_trace = handlers.trace(guide).get_trace(*args, **kwargs)
         model = _follow_guide(handlers.seed(model, model_seed), guide_trace, loss)

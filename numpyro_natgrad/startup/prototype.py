@@ -29,6 +29,7 @@ from numpyro_natgrad.startup.captures import reachable
 from numpyro_natgrad.startup.explain import find_fault
 from numpyro_natgrad.startup.inputs import Inputs
 from numpyro_natgrad.startup.site_checks import (
+    RefuseHugeMatrices,
     Site,
     StartError,
     Trace,
@@ -132,7 +133,7 @@ def _first_call(guide: Callable[..., Any], inputs: Inputs) -> list[ModelInfo]:
         return (init_params or {}).get(site["name"]) if is_random else None
 
     guide = handlers.substitute(handlers.seed(guide, guide_seed), substitute_fn=given_or_default)
-    with _watched_searches() as searches:
+    with _watched_searches() as searches, RefuseHugeMatrices():
         guide(*args, **inputs.kwargs)
     return searches
 

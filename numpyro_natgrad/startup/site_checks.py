@@ -7,9 +7,20 @@ from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import constraints
+from numpyro.primitives import Messenger
 
 Site = dict[str, Any]
 Trace = Mapping[str, Site]
+
+# A dense step holds about 25 matrices of this size, which is 5 GB in float64.
+MAX_DENSE_DIM = 5000
+_COVARIANCES = (
+    constraints.lower_cholesky,
+    constraints.positive_definite,
+    constraints.scaled_unit_lower_cholesky,
+    constraints.softplus_lower_cholesky,
+)
 
 
 class StartError(ValueError):
@@ -110,3 +121,17 @@ def clear_error_for_no_rows() -> Iterator[None]:
         if "size of plate" not in str(error):
             raise
         raise StartError("A plate has size 0: the data have no rows.") from error
+
+
+class RefuseHugeMatrices(Messenger):
+    """Stops at the parameter, before the distribution that takes it can fill the memory."""
+
+    def process_message(self, site: Site) -> None:
+        is_matrix = site["type"] == "param" and site["kwargs"].get("constraint") in _COVARIANCES
+        shape = np.shape(site["args"][0]) if is_matrix and site["args"] else ()
+        if math.prod(shape) > MAX_DENSE_DIM**2:
+            raise StartError(
+                f"Parameter '{site['name']}' is a dense covariance of shape {shape}, and the limit "
+                f"is {MAX_DENSE_DIM:,} × {MAX_DENSE_DIM:,} entries. Use AutoNormal or "
+                "AutoLowRankMultivariateNormal, whose memory is linear in the dimension."
+            )
