@@ -316,6 +316,15 @@ def test_a_variance_that_overflows_or_underflows_is_refused(curvature):
     assert (mean.item(), cov.item(), share) == (0, 1, 0)
 
 
+@pytest.mark.parametrize("name", ALWAYS_INSIDE)
+def test_automatic_step_does_not_let_a_variance_collapse(name):
+    estimate = Estimate(jnp.zeros(()), jnp.zeros(1), (jnp.full(1, 1e30),), True, None, None)
+    q = Product((Diagonal(jnp.zeros(1), jnp.ones(1)),), (1.0,))
+    proposal = Proposal(q, estimate, jnp.zeros(1), [1.0], [False], as_rule(name), True)
+    found = jax.jit(lambda: proposal.search(lambda new: jnp.zeros(()), jnp.array(False)))()
+    assert 1e-3 < found.blocks[0].scale[0] ** 2 < 0.1
+
+
 def test_rules_are_frozen_and_hashable():
     assert as_rule("mirror_expectation") == as_rule("backoff") != as_rule("proximal")
     assert {rules.Backoff(jnp.array(0.5), np.int64(5))} == {rules.Backoff()}

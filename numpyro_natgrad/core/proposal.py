@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.core.estimators import Estimate
-from numpyro_natgrad.core.moves import default_move
+from numpyro_natgrad.core.moves import MAX_PRECISION, default_move
 from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.search import Search, search
 from numpyro_natgrad.geometry.product import Product
@@ -53,6 +53,10 @@ class Proposal:
                 # The covariance must not pay for a move of the mean that is not taken.
                 slope = jnp.zeros_like(slope) if is_preconditioned else slope
                 moved = self.rule.step(block, slope, curvature, share * size)
+                # Far from the optimum, the loss test would let a variance collapse.
+                least = 0 if self.is_textbook else MAX_PRECISION**-0.5
+                is_sound = (moved.conditional_sd() > least * block.conditional_sd()).all()
+                moved = moved.scaled(jnp.where(is_sound, 1, jnp.nan))
             if is_preconditioned:
                 moved = moved._replace(mean=block.mean - share * size * block.colour(newton))
             blocks.append(moved)
@@ -62,11 +66,10 @@ class Proposal:
         """Find how much of the step to take. All blocks and rows take the same share."""
         q, estimate, rule = self.q, self.estimate, self.rule
         if rule is not None and self.is_textbook:
-            # The model is not evaluated. The entropy exposes a variance that has underflowed.
             return search(
                 q,
                 self.at,
-                lambda new: jnp.where(jnp.isfinite(new.entropy()), estimate.loss, jnp.nan),
+                lambda new: estimate.loss,  # so the model is not evaluated again
                 lambda share: jnp.array(jnp.inf),
                 clamp=jnp.array(True),
                 may_stretch=jnp.array(False),
