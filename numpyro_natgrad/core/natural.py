@@ -22,7 +22,7 @@ from numpyro_natgrad.core.estimators import Estimate, Estimator
 from numpyro_natgrad.core.preconditioner import Preconditioner
 from numpyro_natgrad.core.proposal import Proposal
 from numpyro_natgrad.core.rules import Rule
-from numpyro_natgrad.core.trees import all_finite, blend, choose, dot
+from numpyro_natgrad.core.trees import all_finite, choose, dot
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product, by_row
 
@@ -156,11 +156,12 @@ class NaturalStep:
 
         shared, average = _unweighted(moved).select(self.shared), _unweighted(state.average)
         taken = jnp.where(found.is_accepted, found.share * size, 0)
+        pairs = zip(state.average, shared.blocks, strict=True)
         straying, average_blocks = choose(
             is_finite,
             (
                 state.straying.after_step(control, taken, shared, average),
-                blend(control.weight, state.average, shared.blocks),
+                tuple(a.averaged(b, control.weight) for a, b in pairs),
             ),
             (state.straying, state.average),
         )

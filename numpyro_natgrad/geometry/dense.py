@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_natgrad.geometry import linalg
+from numpyro_natgrad.core.trees import blend
 
 
 class Dense(NamedTuple):
@@ -62,6 +63,9 @@ class Dense(NamedTuple):
             self.root, other.root - self.root, left_side=True, lower=True
         )
         return (linalg.symmetrise(change) ** 2).sum()
+
+    def averaged(self, other: "Dense", weight: Array) -> "Dense":
+        return blend(weight, self, other)
 
     def scaled(self, factor: Array) -> "Dense":
         return Dense(self.mean, factor * self.root)

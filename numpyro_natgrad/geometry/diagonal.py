@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.geometry import linalg
+from numpyro_natgrad.core.trees import blend
 
 
 class Diagonal(NamedTuple):
@@ -51,6 +52,9 @@ class Diagonal(NamedTuple):
 
     def distance(self, other: "Diagonal") -> Array:
         return ((other.scale / self.scale - 1) ** 2).sum()
+
+    def averaged(self, other: "Diagonal", weight: Array) -> "Diagonal":
+        return blend(weight, self, other)
 
     def scaled(self, factor: Array) -> "Diagonal":
         return Diagonal(self.mean, factor * self.scale)

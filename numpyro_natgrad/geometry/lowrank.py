@@ -11,11 +11,16 @@ import numpy as np
 from jax import Array
 
 from numpyro_natgrad.geometry import linalg
+from numpyro_natgrad.core.trees import blend
 
 # A column of zeros has no direction and no gradient, so every column keeps this much variance.
 MIN_COLUMN_VARIANCE = 1e-4
 # Below this variance a column counts as switched off: turning it gains next to nothing.
 FAINT_COLUMN_VARIANCE = 0.1
+# A scale that the factor has made irrelevant would drift to zero, and take all the digits with it.
+DIAGONAL_DAMPING = 0.05
+# The factor grows only once the scales are about right, or it would be spent on making up for them.
+SCALE_ERROR = 0.5
 
 
 class Curvature(NamedTuple):
@@ -50,10 +55,13 @@ class Span(NamedTuple):
         diagonal = 1 + ((self.basis @ core) * self.basis).sum(-1)
         return jnp.maximum(diagonal, jnp.finfo(diagonal.dtype).eps)
 
+    def diagonal_metric(self) -> Array:
+        """The row sums of the diagonal's Fisher matrix, which bound it, with some damping."""
+        return (1 - DIAGONAL_DAMPING) * self.diagonal_of_power(-2) + DIAGONAL_DAMPING
+
     def split(self, times_basis: Array, diagonal: Array) -> Curvature:
         inner = self.basis.mT @ times_basis
-        # The row sums of the diagonal's Fisher matrix bound it, so this step cannot overshoot.
-        natural = diagonal / self.diagonal_of_power(-2)
+        natural = diagonal / self.diagonal_metric()
         return Curvature(linalg.symmetrise(inner), times_basis - self.basis @ inner, natural)
 
 
@@ -112,7 +120,7 @@ class LowRank(NamedTuple):
         span = self.span()
         active = span.matrix(jnp.sqrt(span.variance / (span.variance + FAINT_COLUMN_VARIANCE)))
         inner = active @ (curvature.inner - linalg.identity_like(active)) @ active
-        diagonal = curvature.diagonal * jnp.sqrt(span.diagonal_of_power(-2))
+        diagonal = curvature.diagonal * jnp.sqrt(span.diagonal_metric())
         return Curvature(inner, 2**0.5 * curvature.outer @ active, diagonal)
 
     def step(
@@ -121,6 +129,9 @@ class LowRank(NamedTuple):
         span = self.span()
         rows, n, rank = self.factor.shape
         inner = mover(jnp.zeros((rows, rank), slope.dtype), curvature.inner).root
+        is_early = (jnp.maximum(-curvature.diagonal, 0) ** 2).mean(-1) > SCALE_ERROR**2 / 4
+        widening = jnp.maximum(jnp.linalg.norm(inner, axis=-2, keepdims=True), 1)
+        inner = jnp.where(is_early[:, None, None], inner / widening, inner)
         root = span.matrix(jnp.sqrt(1 + span.variance)) @ inner
         variance, axes = linalg.eigh(root @ root.mT)
         spread = linalg.compose(jnp.sqrt(jnp.maximum(variance - 1, MIN_COLUMN_VARIANCE)), axes)
@@ -141,6 +152,12 @@ class LowRank(NamedTuple):
         change = jnp.moveaxis(span.power(-0.5, columns), 0, -1)
         change = change @ span.matrix(jnp.sqrt(span.variance / (1 + span.variance)))
         return (change**2).sum() / 2 + (((ratio - 1) * span.diagonal_of_power(-1)) ** 2).sum()
+
+    def averaged(self, other: "LowRank", weight: Array) -> "LowRank":
+        # The span of scale × factor is what must stay put, to far better than the scale's jitter.
+        old, new = (q._replace(factor=q.scale[..., None] * q.factor) for q in (self, other))
+        mean, scale, factor = blend(weight, old, new)
+        return LowRank(mean, scale, factor / scale[..., None])
 
     def scaled(self, factor: Array) -> "LowRank":
         return LowRank(self.mean, factor * self.scale, self.factor)
