@@ -1,6 +1,6 @@
 """A NumPyro model, guide and loss on given data, as the estimators that an iteration needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -11,11 +11,13 @@ from jax import Array
 from numpyro import handlers, infer
 
 from numpyro_natgrad.core.cubature import count_directions, draw_probes
+from numpyro_natgrad.core.dual import Energy, Prior
 from numpyro_natgrad.core.estimators import Cubature, Estimate, Estimator, Sampled
 from numpyro_natgrad.core.natural import Batch
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product
-from numpyro_natgrad.reading import Binding
+from numpyro_natgrad.reading import Binding, Following
+from numpyro_natgrad.reading.priors import Call, prior_energy
 from numpyro_natgrad.startup import Inputs, initial_values
 from numpyro_natgrad.subsampling import Anchor, Plate, WithRows
 
@@ -146,6 +148,12 @@ class StepObjective:
         keys = jax.random.split(self.key, LOSS_SAMPLES)
         return Sampled(jax.jit(self._sample, inline=True), keys, cubature)
 
+    def prior(self, following: Following | None) -> Prior | None:
+        """What q follows on this batch. Rows outside the batch have no prior here, and stay."""
+        if following is None or not following.sites:
+            return None
+        return Prior(following.blocks, partial(self._prior_energy, following.sites))
+
     def next_mutable(self) -> Any:
         """The mutable state that one draw of the guide leaves, as under `SVI`."""
         if not jax.tree.leaves(self.mutable):
@@ -157,6 +165,24 @@ class StepObjective:
         q = self.batch.take(self.blocks)
         elbo, draws = self.objective.elbo, q.split(q.mean())
         return self._evaluate(elbo, self.key, (q.blocks, self.others), draws)[0]
+
+    def _prior_energy(self, names: Sequence[str], others: Any) -> Energy:
+        objective = self.objective
+        params = objective.params(self.blocks, others) | (self.mutable or {})
+        call = Call(params, self.key, self.rows, objective.inputs)
+
+        def drawn(draws: Sequence[Array]) -> dict[str, Any]:
+            return call.trace(objective.binding.pin(objective.guide, draws))
+
+        # These priors depend on no draw, so the likelihood stays out of the second derivatives.
+        means = [block.mean for block in self.batch.take(self.blocks).blocks]
+        sites = call.trace(handlers.replay(objective.model, drawn(means)))
+
+        def energy(draws: Sequence[Array]) -> Array:
+            values = drawn(draws)
+            return jnp.array([prior_energy(sites[n], values[n]["value"]) for n in names]).sum()
+
+        return energy
 
     def _sample(self, key: Array, context: tuple[Any, Any]) -> Array:
         return self._evaluate(self.objective.loss, key, context)[0]

@@ -41,7 +41,7 @@ class WithPlaceholders:
     """Shows an optimiser every parameter's name, since it may label them, at no cost in memory."""
 
     optim: Any
-    placeholders: Mapping[str, Any]
+    placeholders: dict[str, Any]
 
     @property
     def minimises(self) -> bool:
@@ -104,7 +104,7 @@ def as_schedule(natgrad_lr: float | Schedule | None) -> Schedule | None:
 
 def check_schedule(schedule: Schedule, first: int, count: int) -> None:
     """Refuse a schedule that leaves [0, 1] at any of the steps to be taken."""
-    sizes = np.asarray(jax.vmap(schedule)(first + np.arange(count)))
+    sizes = np.asarray(jax.vmap(schedule)(jnp.asarray(first + np.arange(count))))
     for step in np.flatnonzero(~((sizes >= 0) & (sizes <= 1)))[:1]:
         size = sizes[step] if math.isfinite(sizes[step]) else "not finite"
         raise ValueError(

@@ -18,7 +18,7 @@ from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.objective import EXPECTATIONS, Objective, StepObjective
 from numpyro_natgrad.optimisers import Schedule, frozen_parameters, optimiser_for
-from numpyro_natgrad.reading import read_guide
+from numpyro_natgrad.reading import Following, find_following, read_guide
 from numpyro_natgrad.startup import Inputs, StartError, initial_values
 from numpyro_natgrad.state import NatGradState, Roles
 from numpyro_natgrad.subsampling import Anchor, FindPlates
@@ -38,6 +38,7 @@ class Settings:
     schedule: Schedule | None
     max_step_size: float
     rule: Rule | None
+    is_dual: bool = False
 
 
 class Program:
@@ -56,9 +57,10 @@ class Program:
         self.binding = read_guide(
             settings.guide, params, inputs.args, inputs.kwargs, excluded=excluded
         )
-        self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()))
         self.plates = tuple(finder.plates.values())
         self._refuse_what_cannot_work(mutable)
+        following = self._find_following(params, inputs) if settings.is_dual else None
+        self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()), following)
 
         is_automatic = settings.schedule is None and bool(self.binding.natural)
         natural = NaturalStep(self.binding.local, is_automatic, bool(self.plates), settings.rule)
@@ -93,6 +95,12 @@ class Program:
                 f"The mutable sites {sorted(mutable)} need Trace_ELBO or TraceMeanField_ELBO with "
                 f"one particle, not {type(loss).__name__} with {loss.num_particles}."
             )
+
+    def _find_following(self, params: Mapping[str, Any], inputs: Inputs) -> Following:
+        if not self.binding.natural:
+            return Following((), (), ())
+        model, guide = self.settings.model, self.settings.guide
+        return find_following(model, guide, self.binding, self.plates, params, inputs)
 
     def _objective(self, inputs: Inputs, forward: bool = False) -> Objective:
         settings = self.settings
@@ -142,7 +150,8 @@ class Program:
     ) -> tuple[NatGradState, Array]:
         next_key, step = self._for_step(objective, state, anchor)
         iteration = replace(self.iteration, forward=objective.forward)
-        fit, loss = iteration.step(state.fit, step.estimator, step.batch)
+        prior = step.prior(self.roles.following)
+        fit, loss = iteration.step(state.fit, step.estimator, step.batch, prior)
         mutable = step.next_mutable()
         mutable = choose(all_finite(mutable), mutable, state.mutable_state)
         return state._replace(fit=fit, mutable_state=mutable, rng_key=next_key), loss

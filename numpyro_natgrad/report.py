@@ -22,6 +22,10 @@ class Report:
     shortened: int  # steps that were taken at less than their size
     skipped: int  # steps that were not taken, as nothing finite and no worse was found
     advice: str  # why the fit has not converged; empty if it has
+    refused: int = 0  # steps that were not taken, as their scheduled size was outside [0, 1]
+    # For the dual method: each latent site, with None if q follows its prior and else the reason,
+    dual: dict[str, str | None] | None = None
+    stayed: int = 0  # and the steps in which some of q stayed put, or it would have left the cone
 
     @classmethod
     def of(cls, state: NatGradState) -> "Report":
@@ -30,6 +34,9 @@ class Report:
             raise ValueError(
                 "This is a batch of fits. Pick one with jax.tree.map(lambda x: x[i], result)."
             )
+        dual: dict[str, str | None] | None = None
+        if following := state.roles.following:
+            dual = {**dict.fromkeys(following.sites), **dict(following.reasons)}
         return cls(
             converged=bool(progress.is_converged),
             steps=int(progress.steps),
@@ -39,6 +46,9 @@ class Report:
             shortened=int(progress.shortened),
             skipped=int(progress.skipped),
             advice="" if progress.is_converged else _advise(state),
+            refused=int(progress.refused),
+            dual=dual,
+            stayed=int(progress.stayed),
         )
 
     @property
@@ -51,6 +61,14 @@ class Report:
     def __repr__(self) -> str:
         lines = [self.verdict, f"Natural steps: {', '.join(self.natural) or 'none'}"]
         lines += [f"Optax: {name} ({reason})" for name, reason in self.optax.items()]
+        if self.dual is not None:
+            follow = [name for name, reason in self.dual.items() if reason is None]
+            lines.append(f"Follow their prior: {', '.join(follow) or 'none'}")
+            lines += [f"Does not follow: {name} ({why})" for name, why in self.dual.items() if why]
+        if self.stayed:
+            lines.append(f"Steps in which following would have left the cone: {self.stayed}")
+        if self.refused:
+            lines.append(f"Steps refused, as natgrad_lr was not between 0 and 1: {self.refused}")
         if self.shortened or self.skipped:
             lines.append(f"Steps shortened: {self.shortened}; skipped: {self.skipped}")
         return "\n".join(lines)
@@ -61,6 +79,8 @@ def _advise(state: NatGradState) -> str:
     is_single = progress.gap.dtype.itemsize < 8
     float64 = "float64 is needed: call numpyro.enable_x64() at the start of the program."
     improper = "the posterior may be improper: look for flat priors that the data leave free."
+    if progress.refused:
+        return "The natgrad_lr schedule must stay between 0 and 1."
     if progress.misses >= MAX_MISSES:
         cause = "The loss or its gradient is not finite for any step that was tried, so "
         return cause + (f"{float64} Failing that, {improper}" if is_single else improper)

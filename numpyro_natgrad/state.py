@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from numpyro_natgrad.core.iteration import Fit
+from numpyro_natgrad.reading import Following
 from numpyro_natgrad.subsampling import Anchor
 
 
@@ -17,6 +18,7 @@ class Roles:
 
     natural: tuple[str, ...]
     optax: tuple[tuple[str, str], ...]
+    following: Following | None = None  # for the dual method
 
 
 class NatGradState(NamedTuple):

@@ -25,6 +25,7 @@ from numpyro_natgrad.state import NatGradState
 
 # Compiled programs kept for data of different shapes.
 MAX_PROGRAMS = 16
+METHODS = ("salimbeni", "dual")
 
 
 class NatGradSVI:
@@ -39,6 +40,13 @@ class NatGradSVI:
     :param loss: any NumPyro ELBO; `Trace_ELBO()` by default.
     :param natgrad_lr: the natural step size, at most 1, or an Optax schedule of them; every step
         is then taken. By default the step size and the stop are automatic.
+    :param method: what stays fixed while `optim` moves its parameters. `"salimbeni"` holds q.
+        `"dual"` holds q's sites, nat(q) − nat(prior), so that q follows a Gaussian prior with
+        learnable parameters. `report` says which sites follow.
+    :param rule: how a natural step keeps the precision positive definite: `"backoff"`,
+        `"projected"`, `"proximal"`, `"mirror_expectation"`, `"mirror_natural"`, `"retraction"`,
+        `"unconstrained"`, or an object from `numpyro_natgrad.rules`. By default a step is changed
+        only where it would break the fit.
     :param static_kwargs: further keyword arguments for the model and the guide.
     """
 
@@ -55,8 +63,10 @@ class NatGradSVI:
         mesh: Any = None,
         **static_kwargs: Any,
     ) -> None:
-        if (method, mesh) != ("salimbeni", None):
-            raise NotImplementedError("Only the default method and mesh are available.")
+        if method not in METHODS:
+            raise ValueError(f"method must be {' or '.join(map(repr, METHODS))}; got {method!r}.")
+        if mesh is not None:
+            raise NotImplementedError("Only the default mesh is available.")
         self.model = model
         self.guide = guide
         self.optim = None if optim is None else as_numpyro_optimiser(optim)
@@ -71,6 +81,7 @@ class NatGradSVI:
             schedule=as_schedule(natgrad_lr),
             max_step_size=1.0 if natgrad_lr is None or callable(natgrad_lr) else float(natgrad_lr),
             rule=as_rule(rule),
+            is_dual=method == "dual",
         )
         self._programs: dict[Hashable, Program | None] = {}
 
@@ -98,10 +109,14 @@ class NatGradSVI:
     ) -> tuple[NatGradState, Array]:
         """Take one step, and return the new state and the loss before it.
 
-        A step that is not finite leaves the parameters as they were.
+        A step that is not finite leaves the parameters as they were. A scheduled step size outside
+        [0, 1] raises; under `jit` it leaves them too, gives a NaN loss and shows in `report`.
         """
         program, inputs = self._prepare(svi_state.rng_key, args, kwargs)
-        return program.update(svi_state, inputs, forward=forward_mode_differentiation)
+        state, loss = program.update(svi_state, inputs, forward=forward_mode_differentiation)
+        if callable(self.natgrad_lr) and not isinstance(loss, Tracer) and np.isnan(loss):
+            check_schedule(self.natgrad_lr, int(svi_state.fit.progress.steps), 1)
+        return state, loss
 
     stable_update = update
 

@@ -1,8 +1,8 @@
 """One iteration: the natural step, then the Optax step on the updated q and the same batch."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from numpyro_natgrad.core.default_optimiser import DampedNewton
+from numpyro_natgrad.core.dual import Prior, follower
 from numpyro_natgrad.core.estimators import Estimator, differentiate
 from numpyro_natgrad.core.natural import Batch, NaturalState, NaturalStep
 from numpyro_natgrad.core.settling import Settling
@@ -34,6 +35,8 @@ class Progress(NamedTuple):
     not_finite: Array  # steps whose loss was not finite even at q's mean
     misses: Array  # skipped in a row
     imprecise: Array  # in a row
+    refused: Array  # steps whose scheduled size was outside [0, 1]
+    stayed: Array  # dual steps in which some of q could not follow its prior
     step_size: Array
     gap: Array
     optax_gap: Array  # the part of `gap` that is due to the Optax parameters
@@ -43,7 +46,7 @@ class Progress(NamedTuple):
     @classmethod
     def start(cls) -> "Progress":
         count, zero = jnp.zeros((), int), jnp.zeros(())
-        return cls(*[count] * 6, zero, zero + jnp.inf, zero, zero, jnp.array(False))
+        return cls._make([*[count] * 8, zero, zero + jnp.inf, zero, zero, jnp.array(False)])
 
     @property
     def is_hopeless(self) -> Array:
@@ -96,17 +99,35 @@ class Iteration:
             settling=fit.settling._replace(count=jnp.zeros_like(fit.settling.count)),
         )
 
-    def step(self, fit: Fit, estimator: Estimator, batch: Batch) -> tuple[Fit, Array]:
-        """The fit after one iteration, and the loss before it."""
+    def step(
+        self, fit: Fit, estimator: Estimator, batch: Batch, prior: Prior | None = None
+    ) -> tuple[Fit, Array]:
+        """The fit after one iteration, and the loss before it. q follows `prior`, if given."""
+        if self.schedule is None or fit.natural is None:
+            return self._step(fit, estimator, batch, prior, None)
+        # Compiled code cannot raise, so a size outside [0, 1] moves nothing and gives a NaN loss.
+        last = fit.progress
+        size = jnp.asarray(self.schedule(last.steps), float)
+        is_valid = (size >= 0) & (size <= 1)
+        stepped = self._step(fit, estimator, batch, prior, jnp.where(is_valid, size, 0))
+        progress = last._replace(
+            steps=last.steps + 1, refused=last.refused + 1, is_converged=jnp.array(False)
+        )
+        return choose(is_valid, stepped, (fit._replace(progress=progress), jnp.nan))
+
+    def _step(
+        self, fit: Fit, estimator: Estimator, batch: Batch, prior: Prior | None, size: Array | None
+    ) -> tuple[Fit, Array]:
         others, last = self.optim.get_params(fit.optim_state), fit.progress
         blocks, fitted_others = self.fitted(fit)
         loss = estimator.quick_loss(batch.take(blocks), fitted_others)
         tolerance = self.natural.tolerance(blocks)
-        progress = last._replace(steps=last.steps + 1, gap=jnp.zeros(()), is_converged=True)
+        progress = last._replace(
+            steps=last.steps + 1, gap=jnp.zeros(()), is_converged=jnp.array(True)
+        )
         natural, is_skipped, max_count = fit.natural, jnp.array(False), jnp.array(jnp.inf)
 
         if natural is not None:
-            size = None if self.schedule is None else jnp.asarray(self.schedule(last.steps), float)
             natural, info = self.natural.step(natural, estimator, batch, others, size)
             blocks, is_skipped, max_count = natural.blocks, info.is_skipped, natural.control.count
             progress = progress._replace(
@@ -121,7 +142,15 @@ class Iteration:
 
         if fit.settling.gradient.size:
             count = fit.settling.next_count(max_count, tolerance)
-            fit, value = self._step_others(fit, estimator, batch.take(blocks), count)
+            q = batch.take(blocks)
+            if natural is None or prior is None:
+                fit, value = self._step_others(fit, estimator, lambda _: q, count)
+            else:
+                follow = follower(q, prior, others, self.forward)
+                fit, value = self._step_others(fit, estimator, lambda x: follow(x)[0], count)
+                q, has_stayed = follow(self.optim.get_params(fit.optim_state))
+                natural = self._followed(natural, batch.put(blocks, q.blocks), count)
+                progress = progress._replace(stayed=last.stayed + has_stayed)
             is_skipped |= jnp.isnan(value)
             gap = progress.gap + fit.settling.gap
             progress = progress._replace(
@@ -141,17 +170,37 @@ class Iteration:
         progress = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), progress, last)
         return fit._replace(natural=natural, progress=progress), loss
 
+    def _followed(
+        self, natural: NaturalState, blocks: tuple[Block, ...], count: Array
+    ) -> NaturalState:
+        """The state with q moved to `blocks`. The Optax parameters' average spans `count` steps.
+
+        q moves with them, so its average fits theirs only if both restart together.
+        """
+        shared = tuple(itertools.compress(blocks, self.natural.shared))
+        own = natural.control.count
+        return natural._replace(
+            blocks=blocks,
+            average=choose(count > 1, natural.average, shared),
+            control=natural.control._replace(count=jnp.where(count < own, 0, own)),
+        )
+
     def _step_others(
-        self, fit: Fit, estimator: Estimator, q: Product, count: Array
+        self, fit: Fit, estimator: Estimator, q_at: Callable[[Any], Product], count: Array
     ) -> tuple[Fit, Array]:
         """The Optax step and the loss before it, which is NaN if the step had to be skipped."""
         others = self.optim.get_params(fit.optim_state)
-        loss = partial(estimator.loss, q)
+
+        def loss(others: Any) -> Array:
+            return estimator.loss(q_at(others), others)
+
         value, gradient = differentiate(loss, self.forward)(others)
         whitening = fit.whitening
         if whitening is not None:
             flat, unravel = ravel_pytree(others)
-            quick = differentiate(lambda x: estimator.quick_loss(q, unravel(x)), self.forward)
+            quick = differentiate(
+                lambda x: estimator.quick_loss(q_at(unravel(x)), unravel(x)), self.forward
+            )
             whitening = whitening.after_step(lambda x: quick(x)[1], flat, count)
 
         if isinstance(self.optim, DampedNewton) and whitening is not None:
