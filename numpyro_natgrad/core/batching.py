@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 # The values that one chunk may compute. Far more than this falls out of the processor's cache.
-CHUNK_ELEMENTS = 2**22
+CHUNK_ELEMENTS = 2**21
+# However large a point, so many go together: they share each pass over the data.
+MIN_CHUNK = 4
 
 
 def footprint(fn: Callable[[Any, Any], Array], varying: Any, fixed: Any) -> tuple[int, bool]:
@@ -26,7 +28,7 @@ def footprint(fn: Callable[[Any, Any], Array], varying: Any, fixed: Any) -> tupl
 
 def map_in_chunks(fn: Callable[[Array], Any], points: Array, elements: int) -> Any:
     """`vmap(fn)(points)`, where each point computes `elements` values."""
-    chunks = math.ceil(len(points) / max(1, CHUNK_ELEMENTS // max(elements, 1)))
+    chunks = math.ceil(len(points) / max(MIN_CHUNK, CHUNK_ELEMENTS // max(elements, 1)))
     if chunks == 1:
         return jax.vmap(fn)(points)
     # Padding keeps to one compiled body; `lax.map` would compile a second for the remainder.

@@ -29,6 +29,9 @@ RESTART_CLOSER = 4.0
 RESTART_DRIFT = 10.0
 # or when two gradients running are this many times the usual, as on new data.
 RESTART_JUMP = 100.0
+# It also restarts while this many steps running gain this many nats, and the gain lasts.
+RESTART_STREAK = 2
+CLEAR_GAIN = 1.0
 
 
 class Tangent(NamedTuple):
@@ -78,8 +81,29 @@ def average_weight(count: Array) -> Array:
     return (AVERAGE_POWER + 1) / (jnp.maximum(count, 1) + AVERAGE_POWER)
 
 
+class Descent(NamedTuple):
+    """Tells the large, erratic gradients of a descent from noise, by whether their gains last."""
+
+    loss: Array  # after the last step, on that step's random numbers
+    gain: Array  # of the last step, on the same
+    streak: Array
+
+    @classmethod
+    def start(cls) -> "Descent":
+        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros((), int))
+
+    def checked(self, fresh_loss: Array) -> "Descent":
+        lasts = (self.gain > CLEAR_GAIN) & (jnp.abs(fresh_loss - self.loss) < self.gain / 2)
+        return self._replace(streak=jnp.where(lasts, self.streak + 1, 0))
+
+
 def observe(
-    control: Control, tangent: Tangent, local_gain: Array, dim: int, negligible: float
+    control: Control,
+    tangent: Tangent,
+    local_gain: Array,
+    descent: Descent,
+    dim: int,
+    negligible: float,
 ) -> Control:
     """Take in one step's natural gradient, and choose that step's size."""
     gain, drift = tangent.gain(), control.average.gain()
@@ -89,7 +113,8 @@ def observe(
     is_closer = ~(RESTART_CLOSER * latest.max() >= usual * control.noise_share + drift)
     is_drifting = drift > RESTART_DRIFT * control.noise
     has_jumped = (latest.min() > RESTART_JUMP * control.usual_gain) & (control.count > 1)
-    restarts = (is_closer | is_drifting | has_jumped | jnp.isinf(usual)) & ~(usual < negligible)
+    is_descending = (descent.streak >= RESTART_STREAK) | jnp.isinf(usual)
+    restarts = (is_closer | is_drifting | has_jumped | is_descending) & ~(usual < negligible)
 
     count = jnp.where(restarts, 1, control.count + 1)
     weight = average_weight(count)

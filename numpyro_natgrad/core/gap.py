@@ -37,11 +37,12 @@ class Straying(NamedTuple):
     """Running averages of the iterate's distance from its average."""
 
     lag: Array  # the step sizes taken since the average's centre of mass
-    speed: Array  # the KL divergence between the two, over lag²
+    distance: Array  # the KL divergence between the two
+    squared_lag: Array
 
     @classmethod
     def start(cls) -> "Straying":
-        return cls(jnp.zeros(()), jnp.zeros(()))
+        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
 
     def after_step(self, control: Control, size: Array, q: Product, average: Product) -> "Straying":
         """`q` is the new iterate, and `average` does not yet include it."""
@@ -49,17 +50,19 @@ class Straying(NamedTuple):
         # The averaged gradient times the lag is the curvature times the mean's displacement.
         distance = lag * control.average.gradient @ (average.mean() - q.mean()) / 2
         distance += sum(a.distance(b) for a, b in zip(average.blocks, q.blocks, strict=True))
-        speed = jnp.where(control.count == 1, control.mean_gain, distance / lag**2)
-        speed = blend(control.weight, self.speed, jnp.where(lag > 0, speed, 0))
-        return Straying((1 - control.weight) * lag, speed)
+        distance = jnp.where(control.count == 1, control.mean_gain * lag**2, distance)
+        means = blend(control.weight, (self.distance, self.squared_lag), (distance, lag**2))
+        return Straying((1 - control.weight) * lag, *means)
 
 
 def gaussian_gap(control: Control, straying: Straying, is_averaged: bool) -> Array:
     """The gap of the average, or else of the iterate itself."""
     # Over a long lag this is the progress made during it, or twice the noise in the average.
     payback = jnp.maximum(1 / SLOWEST_RATE, 2 * straying.lag)
-    jitter = 0 if is_averaged else straying.lag**2
-    return control.noise + control.average.gain() + jnp.abs(straying.speed) * (payback + jitter)
+    distance = jnp.abs(straying.distance)
+    speed = jnp.where(straying.squared_lag > 0, distance / straying.squared_lag, 0)
+    jitter = 0 if is_averaged else distance
+    return control.noise + control.average.gain() + speed * payback + jitter
 
 
 def has_outlier(control: Control) -> Array:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -18,8 +19,13 @@ State = TypeVar("State")
 CAPACITY = 1024
 # The host takes over about this often, to draw the progress bar and to notice an interrupt.
 SECONDS_PER_CALL = 0.2
-# Before anything has been timed, a call takes this many steps. Most small fits end within them.
-FIRST_STEPS = 64
+
+
+@dataclass
+class Pace:
+    """How many steps one call can afford. Kept between runs, it lets a short one make one call."""
+
+    steps: int = 1
 
 
 def take_steps(
@@ -51,13 +57,14 @@ def run_steps(
     num_steps: int,
     stops_early: bool,
     progress_bar: bool,
+    pace: Pace | None = None,
 ) -> tuple[State, Array]:
     """Call `advance(state, steps, capacity)` until `num_steps` are taken or the fit is over."""
     losses: Any = None
-    done, steps = 0, min(FIRST_STEPS, num_steps)
+    done, pace = 0, pace or Pace()
     with ProgressBar(num_steps, progress_bar) as bar:
         while done < num_steps:
-            started = time.perf_counter()
+            started, steps = time.perf_counter(), min(pace.steps, num_steps - done)
             new_state, latest = advance(state, steps, CAPACITY)
             if isinstance(latest, jax.core.Tracer):  # Under `jit` or `vmap` the host sees nothing.
                 return advance(state, num_steps, num_steps)
@@ -65,11 +72,11 @@ def run_steps(
             state, progress = new_state, Progress(*map(np.asarray, progress_of(new_state)))
             losses = np.empty(num_steps, latest.dtype) if losses is None else losses
             losses[done : done + steps] = latest[:steps]
-            done += int(progress.steps - before)
+            taken = int(progress.steps - before)
+            affordable = int(taken * SECONDS_PER_CALL / (time.perf_counter() - started))
+            done, pace.steps = done + taken, min(max(affordable, 1), CAPACITY)
             bar.show(done, latest[-1], progress)
             if stops_early and (progress.is_converged or progress.is_hopeless):
                 losses[done:] = latest[-1]
                 break
-            affordable = int(steps * SECONDS_PER_CALL / (time.perf_counter() - started))
-            steps = min(max(affordable, 1), CAPACITY, num_steps - done)
     return state, jax.device_put(losses)

@@ -14,6 +14,7 @@ from numpyro_natgrad.core import gap
 from numpyro_natgrad.core.control import (
     RESTART_CLOSER,
     Control,
+    Descent,
     Tangent,
     local_step_size,
     observe,
@@ -32,6 +33,11 @@ MIN_AVERAGED = 4
 FIRST_THOROUGH_SOLVE = 8
 # A Gaussian that keeps reaching into a region where the loss is not finite narrows by this factor.
 RETREAT = 0.1
+# A step of 0.1 takes ten steps to undo each e-fold by which it overshrinks a variance. So where a
+# given step would shrink one by this factor, the automatic step takes over, until it has gone so
+# many steps without a restart.
+RESCUE_PRECISION = 1e12
+RESCUE_STEPS = 16
 
 
 class Batch(NamedTuple):
@@ -60,7 +66,9 @@ class NaturalState(NamedTuple):
     control: Control
     straying: gap.Straying
     preconditioner: Preconditioner
+    descent: Descent
     misses: Array  # steps skipped in a row
+    is_rescue: Array
 
 
 class NaturalInfo(NamedTuple):
@@ -98,7 +106,14 @@ class NaturalStep:
         ]
         control = Control.start(Tangent(zero, zero, jax.tree.map(jnp.zeros_like, tuple(shapes))))
         return NaturalState(
-            blocks, q.blocks, control, gap.Straying.start(), Preconditioner.start(q), jnp.array(0)
+            blocks,
+            q.blocks,
+            control,
+            gap.Straying.start(),
+            Preconditioner.start(q),
+            Descent.start(),
+            jnp.array(0),
+            jnp.array(False),
         )
 
     def fitted(self, state: NaturalState) -> tuple[Block, ...]:
@@ -137,17 +152,22 @@ class NaturalStep:
             direction = direction.at[q.coordinates(self.local)].set(local_direction)
 
         tangent, local_gain = self._tangent(state, q, estimate, direction)
-        control = observe(state.control, tangent, local_gain, q.dim, tolerance / RESTART_CLOSER)
+        descent, negligible = state.descent.checked(estimate.loss), tolerance / RESTART_CLOSER
+        control = observe(state.control, tangent, local_gain, descent, q.dim, negligible)
         control, preconditioner = choose(
             is_finite, (control, preconditioner), (state.control, state.preconditioner)
         )
-        size = local_size = control.step_size if given_size is None else given_size
         visits, visits_needed = self._visits(state, q, control)
-        if given_size is None:
-            local_size = local_step_size(control, visits, tolerance)
+        size, local_size = control.step_size, local_step_size(control, visits, tolerance)
+        is_rescue = state.is_rescue & (control.count < RESCUE_STEPS)
+        if given_size is not None:
+            is_rescue |= self._needs_rescue(estimate, given_size)
+            size, local_size = (jnp.where(is_rescue, own, given_size) for own in (size, local_size))
 
         sizes = [local_size if is_local else size for is_local in self.local]
-        proposal = Proposal(q, estimate, direction, sizes, self.local, self.rule, self.is_automatic)
+        proposal = Proposal(
+            q, estimate, direction, sizes, self.local, self.rule, self.is_automatic, is_rescue
+        )
         found = proposal.search(lambda new: estimator.quick_loss(new, others), ~is_finite)
         # One overflow in the tails is bad luck; at the start, or twice running, q is too wide.
         is_too_wide = ~is_finite & estimate.is_finite_at_mean
@@ -188,7 +208,14 @@ class NaturalStep:
             is_skipped=~found.is_accepted,
             is_finite_at_mean=estimate.is_finite_at_mean,
         )
-        return NaturalState(blocks, average_blocks, control, straying, preconditioner, misses), info
+        gained = jnp.where(found.is_accepted, estimate.loss - found.loss, 0)
+        descent = Descent(found.loss, gained, descent.streak)
+        memory = control, straying, preconditioner, descent, misses, is_rescue
+        return NaturalState(blocks, average_blocks, *memory), info
+
+    def _needs_rescue(self, estimate: Estimate, size: Array) -> Array:
+        largest = jnp.array([h.max() for h in jax.tree.leaves(estimate.curvatures)]).max()
+        return (self.rule is None) & (size < 1) & (size * largest > RESCUE_PRECISION)
 
     def _tangent(
         self, state: NaturalState, q: Product, estimate: Estimate, direction: Array

@@ -38,6 +38,7 @@ class ProgressBar:
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
+            self._bar.total = self._bar.n  # a run that stops by itself is complete
             self._bar.close()
         else:
             sys.stderr.write(self._line)

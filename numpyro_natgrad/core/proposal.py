@@ -30,6 +30,7 @@ class Proposal:
     local: Sequence[bool]
     rule: Rule | None
     is_automatic: bool
+    is_rescue: Array | bool = False  # whether a given step size has made way for the automatic one
 
     @property
     def is_textbook(self) -> bool:
@@ -82,14 +83,15 @@ class Proposal:
         rounding = 8 * jnp.finfo(weights.dtype).eps * jnp.abs(estimate.loss)
         # With no clamp, only a step as small as the curvature is large may stay inside the cone.
         tiny = float(jnp.finfo(weights.dtype).tiny)
+        is_free = jnp.logical_or(self.is_automatic, self.is_rescue)
         limits = {} if rule is None else {"factor": rule.factor, "min_share": tiny}
         return search(
             q,
             self.at,
             loss_of,
             lambda share: estimate.loss + WORSE_NATS * weights.mean() + share * noise + rounding,
-            clamp=jnp.array(self.is_automatic),
-            may_stretch=self.is_automatic & (estimate.slope @ self.direction / 2 > STRETCH_GAIN),
+            clamp=is_free,
+            may_stretch=is_free & (estimate.slope @ self.direction / 2 > STRETCH_GAIN),
             is_skipped=is_skipped,
             **limits,
         )
