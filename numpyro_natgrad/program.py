@@ -11,7 +11,7 @@ from jax import Array
 from numpyro.infer import ELBO
 
 from numpyro_natgrad.core.iteration import Iteration
-from numpyro_natgrad.core.loop import take_steps
+from numpyro_natgrad.core.loop import Pace, take_steps
 from numpyro_natgrad.core.natural import NaturalStep
 from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.trees import all_finite, choose
@@ -74,6 +74,7 @@ class Program:
             and mutable is None
         )
 
+        self.pace = Pace()
         self.init = jax.jit(self._init)
         self.update = jax.jit(self._update, static_argnames="forward")
         self.evaluate = jax.jit(self._evaluate)

@@ -20,7 +20,7 @@ class Report:
     natural: tuple[str, ...]  # the parameters that took natural steps
     optax: dict[str, str]  # each other parameter, with the reason
     shortened: int  # steps that were taken at less than their size
-    skipped: int  # steps that were not taken, as nothing finite and no worse was found
+    skipped: int  # steps that were not taken, as no share of them was sound
     advice: str  # why the fit has not converged; empty if it has
     refused: int = 0  # steps that were not taken, as their scheduled size was outside [0, 1]
     # For the dual method: each latent site, with None if q follows its prior and else the reason,
@@ -82,7 +82,8 @@ def _advise(state: NatGradState) -> str:
     if progress.refused:
         return "The natgrad_lr schedule must stay between 0 and 1."
     if progress.misses >= MAX_MISSES:
-        cause = "The loss or its gradient is not finite for any step that was tried, so "
+        cause = "No step could be taken. With a named rule, lower natgrad_lr or leave it out. "
+        cause += "Otherwise the loss or its gradient is not finite, so "
         return cause + (f"{float64} Failing that, {improper}" if is_single else improper)
     if progress.imprecise > 0:
         cause = "The guide is narrower in some direction than rounding can resolve, so "

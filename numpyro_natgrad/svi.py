@@ -1,11 +1,10 @@
 """`NatGradSVI`, the public class."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer
@@ -18,13 +17,12 @@ from numpyro_natgrad.core.rules import Rule, as_rule
 from numpyro_natgrad.core.settling import MIN_SETTLING_STEPS
 from numpyro_natgrad.optimisers import Schedule, as_numpyro_optimiser, as_schedule, check_schedule
 from numpyro_natgrad.program import Program, Settings
+from numpyro_natgrad.program_cache import ProgramCache
 from numpyro_natgrad.report import ConvergenceWarning, Report
-from numpyro_natgrad.startup import Inputs, StartError, captured, set_up_guide
+from numpyro_natgrad.startup import Inputs, StartError
 from numpyro_natgrad.startup.explain import explain_bad_start, find_fault
 from numpyro_natgrad.state import NatGradState
 
-# Compiled programs kept for data of different shapes.
-MAX_PROGRAMS = 16
 METHODS = ("salimbeni", "dual")
 
 
@@ -73,7 +71,7 @@ class NatGradSVI:
         self.loss = Trace_ELBO() if loss is None else loss
         self.natgrad_lr = natgrad_lr
         self.static_kwargs = static_kwargs
-        self._settings = Settings(
+        settings = Settings(
             model,
             guide,
             self.optim,
@@ -83,14 +81,14 @@ class NatGradSVI:
             rule=as_rule(rule),
             is_dual=method == "dual",
         )
-        self._programs: dict[Hashable, Program | None] = {}
+        self._programs = ProgramCache(settings)
 
     def init(
         self, rng_key: Array, *args: Any, init_params: Mapping | None = None, **kwargs: Any
     ) -> NatGradState:
         """The initial state. `init_params` are constrained values that replace the defaults."""
         program, inputs = self._prepare(rng_key, args, kwargs, init_params)
-        state = program.init(rng_key, inputs, _as_arrays(init_params))
+        state = program.init(rng_key, inputs, init_params and dict(init_params))
         is_finite = program.is_finite_at_mean(state, inputs)
         if not isinstance(is_finite, Tracer) and not is_finite:
             self._raise_fault(state, inputs)
@@ -112,7 +110,7 @@ class NatGradSVI:
         A step that is not finite leaves the parameters as they were. A scheduled step size outside
         [0, 1] raises; under `jit` it leaves them too, gives a NaN loss and shows in `report`.
         """
-        program, inputs = self._prepare(svi_state.rng_key, args, kwargs)
+        program, inputs = self._prepare_for(svi_state, args, kwargs)
         state, loss = program.update(svi_state, inputs, forward=forward_mode_differentiation)
         if callable(self.natgrad_lr) and not isinstance(loss, Tracer) and np.isnan(loss):
             check_schedule(self.natgrad_lr, int(svi_state.fit.progress.steps), 1)
@@ -122,7 +120,7 @@ class NatGradSVI:
 
     def evaluate(self, svi_state: NatGradState, *args: Any, **kwargs: Any) -> Array:
         """The loss at the current parameters, as the next `update` would return it."""
-        program, inputs = self._prepare(svi_state.rng_key, args, kwargs)
+        program, inputs = self._prepare_for(svi_state, args, kwargs)
         return program.evaluate(svi_state, inputs)
 
     def run(
@@ -147,9 +145,9 @@ class NatGradSVI:
             raise ValueError("num_steps must be a positive integer.")
         if init_state is None:
             program, inputs = self._prepare(rng_key, args, kwargs, init_params)
-            start = program.init(rng_key, inputs, _as_arrays(init_params))
+            start = program.init(rng_key, inputs, init_params and dict(init_params))
         else:
-            program, inputs = self._prepare(init_state.rng_key, args, kwargs)
+            program, inputs = self._prepare_for(init_state, args, kwargs)
             start = program.resumed(init_state, init_state.fit.progress.is_converged)
         if callable(self.natgrad_lr) and not isinstance(start.fit.progress.steps, Tracer):
             check_schedule(self.natgrad_lr, int(start.fit.progress.steps), num_steps)
@@ -159,7 +157,13 @@ class NatGradSVI:
 
         stops_early = program.iteration.stops_early
         state, losses = run_steps(
-            advance, lambda state: state.fit.progress, start, num_steps, stops_early, progress_bar
+            advance,
+            lambda state: state.fit.progress,
+            start,
+            num_steps,
+            stops_early,
+            progress_bar,
+            program.pace,
         )
         if not isinstance(losses, Tracer):
             self._check_data(program, start, state, inputs)
@@ -173,40 +177,18 @@ class NatGradSVI:
     def _prepare(
         self, rng_key: Array, args: tuple, kwargs: dict, init_params: Mapping | None = None
     ) -> tuple[Program, Inputs]:
-        """The program for these data, and the data in the form that it takes."""
-        kwargs = dict(**kwargs, **self.static_kwargs)
-        if not self._programs:
-            set_up_guide(self.guide, rng_key, args, kwargs, init_params)
-        traced = Inputs.of(args, kwargs)
-        # Traced data share one program. A model that needs concrete data gets one for each data
-        # set, and so does one that might call pandas' or a list's own methods.
-        forms = [lambda: traced, lambda: Inputs.constant(args, kwargs)]
-        surroundings = captured(self.model), captured(self.guide), jax.config.jax_enable_x64
-        first, second = reversed(forms) if traced.converted else forms
-        try:
-            return self._program(first(), surroundings, may_fail=True)
-        except StartError:
-            raise
-        except Exception:
-            pass
-        return self._program(second(), surroundings, may_fail=False)
+        return self._programs.get(rng_key, args, dict(**kwargs, **self.static_kwargs), init_params)
 
-    def _program(
-        self, inputs: Inputs, surroundings: Hashable, may_fail: bool
+    def _prepare_for(
+        self, state: NatGradState, args: tuple, kwargs: dict
     ) -> tuple[Program, Inputs]:
-        key = inputs.signature, surroundings
-        if self._programs.get(key) is None and not (may_fail and key in self._programs):
-            while len(self._programs) >= MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            try:
-                self._programs[key] = Program(self._settings, inputs)
-            except StartError:
-                raise
-            except Exception:
-                self._programs[key] = None
-                raise
-        if (program := self._programs[key]) is None:
-            raise LookupError("The model cannot take its data in this form.")
+        program, inputs = self._prepare(state.rng_key, args, kwargs)
+        if state.roles != program.roles:
+            raise ValueError(
+                f"This state is from another model, guide, optim or method. It has the parameters "
+                f"{sorted(state.params)}, of which {sorted(state.roles.natural)} took natural "
+                f"steps; here {sorted(program.roles.natural)} take them."
+            )
         return program, inputs
 
     def _raise_fault(self, state: NatGradState, inputs: Inputs) -> None:
@@ -241,7 +223,3 @@ class NatGradSVI:
                 return state._replace(fit=state.fit._replace(progress=progress))
         warnings.warn(Report.of(state).verdict, ConvergenceWarning, stacklevel=3)
         return state
-
-
-def _as_arrays(init_params: Mapping | None) -> Any:
-    return None if init_params is None else dict(init_params)

@@ -149,7 +149,7 @@ class Iteration:
                 follow = follower(q, prior, others, self.forward)
                 fit, value = self._step_others(fit, estimator, lambda x: follow(x)[0], count)
                 q, has_stayed = follow(self.optim.get_params(fit.optim_state))
-                natural = self._followed(natural, batch.put(blocks, q.blocks), count)
+                natural = natural._replace(blocks=batch.put(blocks, q.blocks))
                 progress = progress._replace(stayed=last.stayed + has_stayed)
             is_skipped |= jnp.isnan(value)
             gap = progress.gap + fit.settling.gap
@@ -161,6 +161,8 @@ class Iteration:
             if natural is None:
                 loss = value
                 progress = progress._replace(not_finite=last.not_finite + is_skipped)
+            else:
+                natural = self._in_step_with(natural, count)
 
         progress = progress._replace(
             skipped=last.skipped + is_skipped,
@@ -170,17 +172,12 @@ class Iteration:
         progress = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), progress, last)
         return fit._replace(natural=natural, progress=progress), loss
 
-    def _followed(
-        self, natural: NaturalState, blocks: tuple[Block, ...], count: Array
-    ) -> NaturalState:
-        """The state with q moved to `blocks`. The Optax parameters' average spans `count` steps.
-
-        q moves with them, so its average fits theirs only if both restart together.
-        """
-        shared = tuple(itertools.compress(blocks, self.natural.shared))
+    def _in_step_with(self, natural: NaturalState, count: Array) -> NaturalState:
+        """q's average fits that of the Optax parameters, over `count` steps, only if it restarts
+        whenever theirs does."""
+        shared = tuple(itertools.compress(natural.blocks, self.natural.shared))
         own = natural.control.count
         return natural._replace(
-            blocks=blocks,
             average=choose(count > 1, natural.average, shared),
             control=natural.control._replace(count=jnp.where(count < own, 0, own)),
         )
