@@ -5,6 +5,8 @@ import statistics
 import traceback
 from dataclasses import dataclass, field
 
+import jax
+
 from benchmarks.isolation import in_fresh_process, in_this_process
 from benchmarks.ours import Fit, run_natgrad
 from benchmarks.peers import AdamTimes, NutsTimes, time_adam, time_nuts
@@ -59,7 +61,8 @@ class Row:
 def measure(problem, settings, peers, time_cold, nuts_cap):
     """Run NatGradSVI and the `peers` one after another, in fresh processes if `time_cold`."""
     case = problem.case
-    call = in_fresh_process if time_cold else in_this_process
+    # JAX cannot trace one NumPy array in both precisions in one process, and scores are float64.
+    call = in_fresh_process if time_cold or not jax.config.jax_enable_x64 else in_this_process
     row = Row(case.name, problem.scorer.dim, problem.mark)
     try:
         outcome = call(run_natgrad, case, settings)

@@ -10,6 +10,7 @@ from numpyro.infer import SVI, Trace_ELBO
 
 from benchmarks.clock import median_seconds, timed
 from benchmarks.guides import GUIDES, Gaussian, read_gaussian
+from numpyro_natgrad import NatGradSVI
 
 # The progress bar is timed on runs shorter than this, in seconds: its share is largest there.
 SHORT_RUN = 1.0
@@ -39,7 +40,6 @@ class Outcome(NamedTuple):
 
 def run_natgrad(model, data, settings):
     """Fit once for each seed, then time further runs of the same object."""
-    from numpyro_natgrad import NatGradSVI
 
     def run(svi, seed, **options):
         options = {"progress_bar": False} | options

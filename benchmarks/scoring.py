@@ -10,7 +10,7 @@ import math
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from numpyro.infer.util import initialize_model
+from numpyro.infer.util import constrain_fn, initialize_model, potential_energy
 from scipy.linalg import solve_triangular
 
 # The losses in a folder's `reference.json` hold for these draws only.
@@ -48,12 +48,18 @@ class Scorer:
 
     @_in_float64
     def __init__(self, model, data):
-        info = initialize_model(jax.random.key(0), model, model_kwargs=data, validate_grad=False)
-        start, unflatten = ravel_pytree(info.param_info.z)
+        def latents(key):
+            return initialize_model(key, model, model_kwargs=data, validate_grad=False).param_info.z
+
+        def site_values(point):
+            return constrain_fn(model, (), data, unflatten(point), return_deterministic=True)
+
+        shapes = jax.eval_shape(latents, jax.random.key(0))
+        start, unflatten = ravel_pytree({name: np.zeros(z.shape) for name, z in shapes.items()})
         self.dim = start.size
-        self.potential = lambda point: info.potential_fn(unflatten(point))
+        self.potential = lambda point: potential_energy(model, (), data, unflatten(point))
         self._potentials = jax.jit(jax.vmap(self.potential))
-        self._site_values = jax.jit(jax.vmap(lambda point: info.postprocess_fn(unflatten(point))))
+        self._site_values = jax.jit(jax.vmap(site_values))
         draws = np.random.default_rng(DRAW_SEED).standard_normal((NUM_PAIRS, self.dim))
         spread = np.linalg.cholesky(draws.T @ draws / NUM_PAIRS)
         self.noise = solve_triangular(spread, draws.T, lower=True).T
