@@ -69,14 +69,11 @@ def _is_finite(values: Array) -> Array:
 def _is_supported(likelihood: Any, y: Array) -> Array:
     support = likelihood.link_function(jnp.zeros(1)).support
     # A support that moves with f, as an extreme-value distribution's does, rules out no value.
-    return support(y).reshape(len(y), -1).all(1) | (not support.is_discrete and _moves(support))
-
-
-def _moves(support: Any) -> bool:
-    return any(isinstance(bound, Tracer) for bound in jax.tree.leaves(support))
+    may_move = any(isinstance(bound, Tracer) for bound in jax.tree.leaves(support))
+    return support(y).reshape(len(y), -1).all(1) | (may_move and not support.is_discrete)
 
 
 def _check_rows(name: str, values: Array, is_good: Array, cause: str) -> None:
-    if not isinstance(is_good, Tracer) and not np.all(is_good := np.asarray(is_good)):
-        row = np.argmin(is_good)
+    if not isinstance(is_good, Tracer) and not np.asarray(is_good).all():
+        row = np.asarray(is_good).argmin()
         raise ValueError(f"train_data.{name} {cause} in row {row}: {np.asarray(values)[row]}.")

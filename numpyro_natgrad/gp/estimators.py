@@ -70,7 +70,7 @@ class _Rows(NamedTuple):
     cross: Array  # K(Z, X)
     weights: Array
     pull: Callable[[Any], Any]  # from a gradient by the rows' moments to one by the hyperparameters
-    expected_loss: Callable[[Array, Array, Any], Array]
+    expected_loss: Callable[..., Array]  # of the means, the variances and the hyperparameters
 
 
 class FusedElbo(BatchLoss):

@@ -44,7 +44,7 @@ def fit_natgrads(
     objective: Objective | None = None,
     train_data: Dataset,
     optim: optax.GradientTransformation,
-    natgrad_lr: float | Array | Schedule | None = 0.1,
+    natgrad_lr: float | Schedule | None = 0.1,
     key: Array | None = None,
     num_iters: int = 100,
     batch_size: int = -1,
@@ -139,7 +139,11 @@ def _remedy(program: Program, inputs: Inputs, state: State) -> Callable[..., Any
         return None
     integrator = inputs.model.model.likelihood.integrator
     if isinstance(integrator, AnalyticalGaussianIntegrator):
-        size = inputs.step_size if program.schedule is None else program.schedule(np.array(0))
+        size = (
+            inputs.step_size
+            if program.schedule is None
+            else program.schedule(state.fit.progress.steps)
+        )
         return opening.solved if program.objective is None and size == 1 else None
     is_wide = np.asarray(state.prior.root).max() ** 2 > opening.WIDE_VARIANCE
     return opening.narrowed if is_wide else None
@@ -163,7 +167,8 @@ def _objective(
     found = signature(partial(on_batch, objective), arrays, data)
     if is_standard and any(found == signature(partial(on_batch, e), arrays, data) for e in elbos):
         return None, None
-    return objective, found
+    # Custom derivatives show only in the gradient.
+    return objective, signature(jax.value_and_grad(partial(on_batch, objective)), arrays, data)
 
 
 def _negative(elbo: Objective, model: Any, data: Dataset) -> Array:

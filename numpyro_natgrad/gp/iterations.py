@@ -44,13 +44,16 @@ class AutomaticIteration(Iteration):
         assert fit.natural is not None
         return fit.natural.average, super().fitted(fit)[1]
 
-    def step(self, fit: Fit, estimator: Estimator, batch: Batch) -> tuple[Fit, Array]:
+    def step(
+        self, fit: Fit, estimator: Estimator, batch: Batch, prior: Any = None
+    ) -> tuple[Fit, Array]:
         if fit.natural is None or not self.natural.is_subsampled:
-            return super().step(fit, estimator, batch)
+            return super().step(fit, estimator, batch, prior)
         # Tiny batches differ enough to pass for new data, which would keep the step size up.
         limit = SLOWEST_DECAY / (fit.progress.steps + SLOWEST_DECAY)
         size = jnp.minimum(fit.natural.control.step_size, limit)
-        return Iteration.step(replace(self, schedule=lambda _: size), fit, estimator, batch)
+        limited = replace(self, schedule=lambda _: size)
+        return Iteration.step(limited, fit, estimator, batch, prior)
 
 
 class GivenState(NamedTuple):
@@ -134,6 +137,7 @@ class GivenIteration:
         textbook = Proposal(q, estimate, estimate.slope, sizes[:1], [False], self.rule, False)
         rescue = replace(textbook, sizes=sizes[1:], rule=None)
         yes, is_broken = jnp.array(True), ~all_finite((estimate.loss, estimate.slope))
+        stretches = (sizes[1] == 1) & (not self.is_subsampled)
 
         def loss_of(new: Product) -> Array:
             return estimator.quick_loss(new, others)
@@ -142,7 +146,7 @@ class GivenIteration:
             found = lax.cond(
                 last.attempts == 0,
                 lambda: textbook.search(loss_of, is_broken),
-                lambda: search(q, rescue.at, loss_of, lambda _: worst, yes, ~yes, is_broken),
+                lambda: search(q, rescue.at, loss_of, lambda _: worst, yes, stretches, is_broken),
             )
             share = jnp.where(found.is_accepted, found.share, 0)
             if jax.tree.leaves(others):

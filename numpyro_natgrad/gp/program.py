@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from gpjax import Dataset
 from jax import Array
+from jax.typing import ArrayLike
 
 from numpyro_natgrad.core.loop import take_steps
 from numpyro_natgrad.core.natural import Batch, NaturalStep
@@ -32,7 +33,7 @@ class Inputs(NamedTuple):
     model: Any
     data: Dataset
     key: Array
-    step_size: Array | None  # a constant one
+    step_size: Any  # a constant one, or None
     beta_floor: Array
 
 
@@ -96,7 +97,7 @@ def mend(
 
 @eqx.filter_jit
 def advance(
-    program: Program, inputs: Inputs, state: State, steps: Array, capacity: int
+    program: Program, inputs: Inputs, state: State, steps: Any, capacity: int
 ) -> tuple[State, Array]:
     iteration = program.iteration(inputs)
 
@@ -105,7 +106,7 @@ def advance(
         hypers = iteration.optim.get_params(fit.optim_state)
         estimator = program.estimator(inputs, hypers, fit.progress.steps)
         if jax.tree.leaves(hypers):
-            q = program.holding.carry(*fit.natural.blocks, state.prior, estimator.prior)
+            q = program.holding.carry(fit.natural.blocks[0], state.prior, estimator.prior)
             fit = _with_q(fit, q)
         fit, loss = iteration.step(fit, estimator, WHOLE)
         return State(fit, estimator.prior), loss
@@ -132,7 +133,7 @@ def finish(program: Program, inputs: Inputs, state: State) -> Any:
     return program.family.write(model, q, prior)
 
 
-def take_rows(data: Dataset, rows: Array) -> Dataset:
+def take_rows(data: Dataset, rows: ArrayLike) -> Dataset:
     # The constructor would repeat its warning about float32.
     return Dataset.tree_unflatten(data.full_size, (data.X[rows], data.y[rows]))
 

@@ -17,6 +17,8 @@ from numpyro_natgrad.geometry import Dense, linalg
 
 # The most entries of K(Z, X) that are held at once.
 CHUNK_ENTRIES = 2**21
+# And of the differences z − x.
+STRIP_ELEMENTS = 2**17
 
 
 class Inducing(NamedTuple):
@@ -33,7 +35,7 @@ class Inducing(NamedTuple):
     def solve(self, right: Array, transposed: bool = False) -> Array:
         """L⁻¹right or L⁻ᵀright, for a vector or a matrix."""
         columns = right.reshape(len(right), -1)
-        # Solving for the transpose hands LAPACK its own layout, which saves two copies.
+        # Solving for the transpose is nearer LAPACK's own layout, and saves copies.
         solved = lax.linalg.triangular_solve(
             self.root, columns.T, left_side=False, lower=True, transpose_a=not transposed
         )
@@ -52,8 +54,17 @@ def row_moments(prior: Any, inducing_inputs: Array, inputs: Array) -> tuple[Arra
     return (
         prior.mean_function(inputs)[:, 0].astype(float),
         lineax.diagonal(prior.kernel.diagonal(inputs)).astype(float) + prior.jitter,
-        prior.kernel.cross_covariance(inducing_inputs, inputs).astype(float),
+        _cross_covariance(prior.kernel, inducing_inputs, inputs).astype(float),
     )
+
+
+def _cross_covariance(kernel: Any, inducing_inputs: Array, inputs: Array) -> Array:
+    """K(Z, X). On a CPU it is built in strips, whose differences z − x stay in the cache."""
+    count = max(STRIP_ELEMENTS // inputs.size, 1)
+    if count >= len(inducing_inputs) or jax.default_backend() != "cpu":
+        return kernel.cross_covariance(inducing_inputs, inputs)
+    row = jax.checkpoint(lambda z: kernel.cross_covariance(z[None], inputs)[0], prevent_cse=False)
+    return lax.map(row, inducing_inputs, batch_size=count)
 
 
 class Projection(NamedTuple):
@@ -71,7 +82,7 @@ class Projection(NamedTuple):
 
     def local(self, q: Dense) -> Array:
         """The design in q's own coordinates, of shape (latents, m, n)."""
-        return q.root.mT @ self.design
+        return jnp.einsum("rij,in->rjn", q.root, self.design)
 
     def marginals(self, q: Dense) -> tuple[Array, Array]:
         """The mean and variance of f(X) under q, each of shape (latents, n)."""
@@ -85,7 +96,7 @@ class Projection(NamedTuple):
 
 def weighted_gram(design: Array, weights: Array) -> Array:
     """Σ weight_i a_i a_iᵀ over the columns a_i."""
-    return (design * weights[..., None, :]) @ design.mT
+    return jnp.einsum("...in,...jn->...ij", design * weights[..., None, :], design)
 
 
 def expected_derivatives(

@@ -5,25 +5,34 @@ afresh every time; and one function object can change with the variables that it
 """
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Literal
 
 
 def signature(fn: Callable[..., Any], *args: Any) -> Hashable:
     """Equal for functions with the same operations and constants, on arguments like these."""
     jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(*args)
-    if jaxpr.effects or any(isinstance(constant, Tracer) for constant in jaxpr.consts):
+    constants = list(_constants(jaxpr))
+    if jaxpr.effects or any(isinstance(constant, Tracer) for constant in constants):
         return object()
-    # Only the jaxpr shows where gradients stop, and only the lowered text has nested constants.
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
-    text = str(jaxpr) + jax.jit(jaxpr_as_fun(jaxpr)).lower(*shapes).as_text()
-    digest = hashlib.sha256(text.encode())
-    for constant in jaxpr.consts:
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+    digest = hashlib.sha256(str(jaxpr).encode())
+    for constant in constants:
+        is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return digest.digest()
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    """The values in a jaxpr and in those that it calls, which its text leaves out."""
+    yield from getattr(jaxpr, "consts", ())
+    yield from (atom.val for atom in jaxpr.outvars if isinstance(atom, Literal))
+    for equation in jaxpr.eqns:
+        yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
+        for param in jax.tree.leaves(equation.params):
+            if hasattr(param, "eqns"):
+                yield from _constants(param)
