@@ -11,7 +11,7 @@ from jax import Array
 from numpyro.infer import ELBO
 
 from numpyro_natgrad.core.iteration import Iteration
-from numpyro_natgrad.core.loop import Pace, take_steps
+from numpyro_natgrad.core.loop import Pace, recorded, take_steps
 from numpyro_natgrad.core.natural import NaturalStep
 from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.trees import all_finite, choose
@@ -205,7 +205,10 @@ class Program:
             progress = state.fit.progress
             return self.iteration.stops_early & (progress.is_converged | progress.is_hopeless)
 
-        step = partial(self._anchored_step, objective)
+        def step(state: NatGradState) -> tuple[NatGradState, Array]:
+            state, loss = self._anchored_step(objective, state)
+            return state._replace(history=recorded(state.history, state.fit.progress, loss)), loss
+
         state, losses = take_steps(step, is_over, state, steps, capacity)
         return self._with_params(objective, state), losses
 

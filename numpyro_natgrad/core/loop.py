@@ -19,6 +19,10 @@ State = TypeVar("State")
 CAPACITY = 1024
 # The host takes over about this often, to draw the progress bar and to notice an interrupt.
 SECONDS_PER_CALL = 0.2
+# A history holds each of the first steps, then as many for each factor of e in the step count.
+HISTORY_DENSITY = 64
+# Rows of (step, loss, step size, gap), where step 0 marks a free row. It lasts 3 million steps.
+EMPTY_HISTORY = np.zeros((12 * HISTORY_DENSITY, 4))
 
 
 @dataclass
@@ -26,6 +30,14 @@ class Pace:
     """How many steps one call can afford. Kept between runs, it lets a short one make one call."""
 
     steps: int = 1
+
+
+def recorded(history: Array, progress: Progress, loss: Array) -> Array:
+    """`history` with the latest step in it."""
+    share = progress.steps / HISTORY_DENSITY
+    row = (HISTORY_DENSITY * jnp.where(share < 1, share, 1 + jnp.log(share))).astype(int)
+    entry = jnp.array([progress.steps, loss, progress.step_size, progress.gap], history.dtype)
+    return jax.lax.dynamic_update_index_in_dim(history, entry, row, 0)
 
 
 def take_steps(
