@@ -52,11 +52,15 @@ class Report:
         )
 
     @property
-    def verdict(self) -> str:
+    def outcome(self) -> str:
         outcome = "Converged" if self.converged else "Not converged"
         steps = f"{self.steps:,} step{'s' * (self.steps != 1)}"
         gap = f"; estimated gap {self.gap:.2g} nats" if self.gap < float("inf") else ""
-        return f"{outcome} after {steps}{gap}. {self.advice}".rstrip()
+        return f"{outcome} after {steps}{gap}."
+
+    @property
+    def verdict(self) -> str:
+        return f"{self.outcome} {self.advice}".rstrip()
 
     def __repr__(self) -> str:
         lines = [self.verdict, f"Natural steps: {', '.join(self.natural) or 'none'}"]

@@ -1,7 +1,7 @@
 """`NatGradSVI`, the public class."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ from jax.core import Tracer
 from numpyro.infer import Trace_ELBO
 from numpyro.infer.svi import SVIRunResult
 
+from numpyro_natgrad import posterior
+from numpyro_natgrad.core.iteration import MAX_MISSES
 from numpyro_natgrad.core.loop import CAPACITY, run_steps
 from numpyro_natgrad.core.natural import MIN_AVERAGED
 from numpyro_natgrad.core.rules import Rule, as_rule
@@ -167,12 +169,59 @@ class NatGradSVI:
         )
         if not isinstance(losses, Tracer):
             self._check_data(program, start, state, inputs)
-            state = self._judged(program, state, partial(advance, capacity=CAPACITY))
+            state = self._judged(program, state, inputs, partial(advance, capacity=CAPACITY))
         return SVIRunResult(self.get_params(state), state, losses)
 
     def report(self, result: SVIRunResult | NatGradState) -> Report:
         """Whether a run converged, in how many steps, and which parameters took natural steps."""
-        return Report.of(result if isinstance(result, NatGradState) else result.state)
+        return Report.of(_state_of(result))
+
+    def diagnose(
+        self, key: Array, result: SVIRunResult | NatGradState, *args: Any, **kwargs: Any
+    ) -> posterior.Diagnosis:
+        """Whether the optimiser converged, whether the guide is close to the posterior, and what
+        to try next. `args` and `kwargs` are the data, as for `run`."""
+        return posterior.diagnose(self._fitted(result, args, kwargs), key, self.report(result))
+
+    def to_arviz(
+        self,
+        key: Array,
+        result: SVIRunResult | NatGradState,
+        *args: Any,
+        num_samples: int = 1000,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        prior: bool = False,
+        predictions: Mapping[str, Any] | None = None,
+        correction: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """One chain of draws on all the rows: an `InferenceData`, or a `DataTree` for ArviZ 1.
+
+        :param args: the data, as for `run`; `kwargs` likewise.
+        :param coords: the labels along each named dimension.
+        :param dims: the names of a site's dimensions. By default its plates name them.
+        :param prior: whether to add the groups `prior` and `prior_predictive`.
+        :param predictions: the model's keyword arguments for new data.
+        :param correction: `"importance"` resamples the draws, if Pareto k allows.
+            `"linear_response"` restores the covariance that a diagonal guide leaves out.
+        """
+        fitted = self._fitted(result, args, kwargs)
+        new = None if predictions is None else {**self.static_kwargs, **predictions}
+        options = coords or {}, dims or {}, prior, new, correction
+        return posterior.to_arviz(fitted, key, num_samples, *options)
+
+    def plot_progress(self, result: SVIRunResult | NatGradState) -> Any:
+        """A matplotlib figure of the loss, the step size and the estimated gap, by step."""
+        return posterior.plot_progress(_state_of(result))
+
+    def _fitted(
+        self, result: SVIRunResult | NatGradState, args: tuple, kwargs: dict
+    ) -> posterior.Fitted:
+        state = _state_of(result)
+        self.report(state)  # refuses a batch of fits
+        program, inputs = self._prepare_for(state, args, kwargs)
+        return posterior.Fitted({**result.params, **(state.mutable_state or {})}, inputs, program)
 
     def _prepare(
         self, rng_key: Array, args: tuple, kwargs: dict, init_params: Mapping | None = None
@@ -209,7 +258,9 @@ class NatGradSVI:
         if program.plates:
             self._raise_fault(end, inputs)
 
-    def _judged(self, program: Program, state: NatGradState, advance: Callable) -> NatGradState:
+    def _judged(
+        self, program: Program, state: NatGradState, inputs: Inputs, advance: Callable
+    ) -> NatGradState:
         progress = state.fit.progress
         if np.asarray(progress.is_converged):
             return state
@@ -221,5 +272,14 @@ class NatGradSVI:
             if trial.is_converged:
                 progress = progress._replace(is_converged=trial.is_converged, gap=trial.gap)
                 return state._replace(fit=state.fit._replace(progress=progress))
-        warnings.warn(Report.of(state).verdict, ConvergenceWarning, stacklevel=3)
+        message = Report.of(state).verdict
+        # Naming a site compiles a program, which a run too short to have run away is spared.
+        if "improper" in message and progress.steps >= MAX_MISSES:
+            fitted = posterior.Fitted(state.params | (state.mutable_state or {}), inputs, program)
+            message = f"{message} {posterior.name_runaways(fitted)}".rstrip()
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return state
+
+
+def _state_of(result: SVIRunResult | NatGradState) -> NatGradState:
+    return result if isinstance(result, NatGradState) else result.state

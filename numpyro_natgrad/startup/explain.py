@@ -59,7 +59,7 @@ def find_fault(
     def run(key: jax.Array, all_rows: bool, values: Mapping[str, Any]) -> tuple[Trace, Trace]:
         def trace(fn: Callable[..., Any], key: jax.Array) -> Trace:
             fn = handlers.substitute(handlers.seed(fn, key), {**params, **values})
-            return handlers.trace(_AllRows(fn) if all_rows else fn).get_trace(*args, **kwargs)
+            return handlers.trace(AllRows(fn) if all_rows else fn).get_trace(*args, **kwargs)
 
         guide_key, model_key = jax.random.split(key)
         guide_trace = trace(guide, guide_key)
@@ -83,7 +83,7 @@ def find_fault(
     return None
 
 
-class _AllRows(Messenger):
+class AllRows(Messenger):
     """Turns subsampling off, so that no bad row is missed and rows keep their numbers."""
 
     def process_message(self, site: Site) -> None:
