@@ -162,6 +162,18 @@ def test_a_hand_written_guide_with_local_latents_and_a_fitted_parameter():
     np.testing.assert_allclose(values(found, "predictions", "y").mean(0), 30, atol=0.15)
 
 
+def test_masked_rows_are_left_out_of_the_log_likelihood():
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal())
+        with numpyro.plate("rows", len(y)), handlers.mask(mask=y == y):
+            numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    y, svi = np.array([0.1, np.nan, 0.3]), NatGradSVI(model, AutoNormal(model))
+    found = svi.to_arviz(KEY, svi.init(KEY, y), y)
+    np.testing.assert_array_equal(found["log_likelihood"]["rows"], [0, 2])
+    assert np.isfinite(az.loo(found).se) and found["posterior_predictive"].sizes["rows"] == 3
+
+
 def test_axes_events_and_what_cannot_be_drawn():
     def model(groups, y):
         flat = numpyro.sample("flat", dist.ImproperUniform(dist.constraints.real, (), ()))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import numpyro
@@ -65,6 +66,17 @@ def test_errors_that_pareto_k_lets_pass_are_measured(svi, result):
     assert not svi.diagnose(KEY, altered(result, factor=1 / 1.5), X, Y).close
 
 
+@pytest.mark.parametrize(("tail", "is_close"), [(1e-6, True), (1.0, False)])
+def test_a_heavy_tail_of_weights_counts_only_if_it_has_some_size(tail, is_close):
+    def model():
+        z = numpyro.sample("z", dist.Normal())
+        numpyro.factor("tail", jnp.log1p(tail * z**8))
+
+    svi = NatGradSVI(model, lambda: numpyro.sample("z", dist.Normal(numpyro.param("loc", 0.0))))
+    found = svi.diagnose(KEY, svi.init(KEY))
+    assert found.pareto_k > 0.7 and found.close == found.can_resample == is_close
+
+
 def test_resampling_repairs_a_guide_where_k_allows(svi, result):
     def resampled(**change):
         return svi.to_arviz(KEY, altered(result, **change), X, Y, correction="importance")
@@ -100,7 +112,7 @@ def test_linear_response_lets_the_scales_respond():
     def model():
         w = numpyro.sample("w", dist.Normal(0, 100).expand([20]))
         log_noise = numpyro.sample("log_noise", dist.Normal(0, 100))
-        numpyro.sample("y", dist.Normal(columns @ w, jax.numpy.exp(log_noise)), obs=y)
+        numpyro.sample("y", dist.Normal(columns @ w, jnp.exp(log_noise)), obs=y)
 
     svi = NatGradSVI(model, AutoNormal(model))
     found = svi.diagnose(KEY, svi.run(KEY, 5000, progress_bar=False))

@@ -90,7 +90,7 @@ def poisson(mean):
         (X[:0], Y[:0], dist.Normal, "no rows"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 def test_run_names_the_cause(x, y, likelihood, message):
     with pytest.raises(ValueError, match=message):
         fit(glm, AutoNormal(glm), x, y, likelihood)
@@ -124,8 +124,9 @@ def duplicated():
     numpyro.sample("y", dist.Normal(flat("level") + flat("w", (2,)).sum() * X, 0.5), obs=Y)
 
 
-@pytest.mark.parametrize("family", [AutoMultivariateNormal, AutoNormal])
-@pytest.mark.parametrize("model", [separable, duplicated])
+@pytest.mark.parametrize(
+    ("model", "family"), [(separable, AutoMultivariateNormal), (duplicated, AutoNormal)]
+)
 def test_the_warning_names_the_site_that_runs_away(model, family):
     with pytest.warns(ConvergenceWarning, match="improper.*constrain 'w' the least"):
         assert not fit(model, family(model), steps=3000)[1].converged

@@ -25,7 +25,9 @@ class Diagnosis:
 
     report: Report
     pareto_k: float  # 0 where the weights are equal to rounding
-    mean_error: dict[str, float]  # in sds, by importance sampling; empty if k rules that out
+    efficiency: float  # the importance weights' effective sample size, over their number
+    can_resample: bool  # whether those two allow importance sampling
+    mean_error: dict[str, float]  # in sds, by importance sampling; empty without it
     sd_ratio: dict[str, float]  # the posterior's sd over the guide's, likewise
     linear_response: dict[str, float]  # that ratio by linear response; empty for a dense guide
     points: tuple[str, ...]  # the sites that the guide fixes at one value
@@ -39,7 +41,7 @@ class Diagnosis:
     @property
     def close(self) -> bool:
         """Whether the guide passed every test of being close to the posterior."""
-        return self.pareto_k < MAX_PARETO_K and not self._faults()
+        return self.can_resample and not self._faults()
 
     @property
     def good(self) -> bool:
@@ -59,7 +61,7 @@ class Diagnosis:
                 "The guide leaves out correlations. Fit AutoMultivariateNormal, or pass "
                 'correction="linear_response" to to_arviz.'
             )
-        if self.pareto_k < MAX_PARETO_K:
+        if self.can_resample:
             return 'Pass correction="importance" to to_arviz.'
         return (
             "Use a dense guide if this is not one, reparameterise the model (non-centre its "
@@ -82,15 +84,16 @@ class Diagnosis:
         return faults
 
     def __repr__(self) -> str:
-        k, faults = f"Pareto k {self.pareto_k:.2f}", self._faults()
+        k = f"Pareto k {self.pareto_k:.2f}, effective draws {self.efficiency:.0%}"
+        faults = self._faults()
         if self.points:
             guide = f"A point estimate of {', '.join(self.points)}, with no uncertainty."
         elif self.close:
             guide = f"Close to the posterior ({k})."
-        elif self.pareto_k < MAX_PARETO_K:
+        elif self.can_resample:
             guide = f"Off at some sites, though importance sampling works ({k})."
         else:
-            guide = f"Not shown to match the posterior ({k}; the limit is {MAX_PARETO_K})."
+            guide = f"Not shown to be close, as k is over {MAX_PARETO_K} ({k})."
         if len(faults) > SITES_SHOWN:
             faults[SITES_SHOWN:] = [f"and {len(faults) - SITES_SHOWN} more sites"]
         lines = [
@@ -121,7 +124,7 @@ def diagnose(fitted: Fitted, key: Array, report: Report) -> Diagnosis:
         notes.append("Rounding blurs the importance weights: call numpyro.enable_x64().")
 
     mean_error, sd_ratio, response = {}, {}, {}
-    is_reliable, equal = weights.pareto_k < MAX_PARETO_K, np.full(NUM_DRAWS, 1 / NUM_DRAWS)
+    is_reliable, equal = weights.is_reliable, np.full(NUM_DRAWS, 1 / NUM_DRAWS)
     if is_reliable or root is not None:
         found = moments(fitted, key, np.stack([equal, weights.normalised]), identity)
     with np.errstate(all="ignore"):
@@ -135,7 +138,15 @@ def diagnose(fitted: Fitted, key: Array, report: Report) -> Diagnosis:
             wider = moments(fitted, key, equal[None], root)
             response = _worst({name: wider[name].sd[0] / m.sd[0] for name, m in found.items()})
     return Diagnosis(
-        report, weights.pareto_k, mean_error, sd_ratio, response, weights.points, tuple(notes)
+        report,
+        weights.pareto_k,
+        weights.efficiency,
+        is_reliable,
+        mean_error,
+        sd_ratio,
+        response,
+        weights.points,
+        tuple(notes),
     )
 
 

@@ -64,6 +64,8 @@ def to_arviz(
         raise ValueError(f"dims has names that match no site: {unknown}.")
     datasets = {name: _dataset(name, group, dims) for name, group in groups.items() if group}
     datasets = _labelled(datasets, coords)
+    if "log_likelihood" in datasets:
+        datasets["log_likelihood"] = _without_masked_rows(datasets["log_likelihood"])
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
@@ -71,7 +73,7 @@ def to_arviz(
 
 def _resampled(fitted: Fitted, key: Array, count: int) -> np.ndarray:
     weights = weigh(fitted, key, max(NUM_DRAWS, PROPOSALS_PER_DRAW * count))
-    if weights.pareto_k >= MAX_PARETO_K:
+    if not weights.is_reliable:
         raise ValueError(
             f"Pareto k is {weights.pareto_k:.2f}, and importance resampling needs it under "
             f"{MAX_PARETO_K}. svi.diagnose says what to try instead."
@@ -113,6 +115,16 @@ def _dataset(group: str, sites: Mapping[str, Variable], dims: Mapping[str, Seque
         arrays[name] = leading + [a or f"{name}_dim_{i}" for i, a in enumerate(axes)], site.value
     attrs = {"inference_library": "numpyro_natgrad", "sample_dims": leading}
     return xarray.Dataset(arrays, attrs=attrs if leading else None)
+
+
+def _without_masked_rows(log_likelihood: Any) -> Any:
+    """A masked row is no observation, and ArviZ's `loo` raises on its log likelihood of 0."""
+    counts = [site.any(["chain", "draw"]) for site in log_likelihood.values()]
+    for dim in set(log_likelihood.dims) - {"chain", "draw"}:
+        rows = [site.any(set(site.dims) - {dim}) for site in counts if dim in site.dims]
+        if not (is_kept := np.any(rows, axis=0)).all():
+            log_likelihood = log_likelihood.isel({dim: is_kept})
+    return log_likelihood
 
 
 def _labelled(datasets: Mapping[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]:

@@ -88,7 +88,8 @@ class Fitted:
         if any(map(is_enumerated, unguided)):
             trace, log_p = self._sum_out(model_key, latents, trace)
         else:
-            log_p = sum((_scale(s) * log_prob(s)).sum() for s in sample_sites(trace).values())
+            terms = ((_scale(s) * log_prob(s)).sum() for s in sample_sites(trace).values())
+            log_p = sum(terms, jnp.zeros(()))
             log_q += sum(log_prob(site).sum() for site in unguided)  # drawn from their prior
         # A scale that the whole guide shares only changes the loss's unit, not its optimum.
         unit = jnp.array([jnp.min(_scale(site)) for site in guided.values()] or [1.0]).min()

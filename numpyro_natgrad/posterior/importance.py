@@ -18,6 +18,9 @@ from numpyro_natgrad.startup.site_checks import is_latent
 NUM_DRAWS = 4000
 # Above this, importance sampling needs an impractical number of draws (Vehtari et al. 2024).
 MAX_PARETO_K = 0.7
+# But k is the shape of the weights' tail and not its size, so it can be high for a guide that is
+# all but exact. It is overruled where the effective sample size is this share of the draws.
+AMPLE_EFFICIENCY = 0.95
 # A log density is a long sum, and so is off by several units in its last place.
 ROUNDING_ULPS = 8
 # Log weights that vary by this many nats say something, whatever their precision.
@@ -27,8 +30,13 @@ NOTABLE_SPREAD = 0.1
 class Weights(NamedTuple):
     normalised: np.ndarray
     pareto_k: float
+    efficiency: float  # the effective sample size of the raw weights, over their number
     is_imprecise: bool  # whether rounding alone makes the weights vary notably
     points: tuple[str, ...]  # the latent sites that the guide never varies
+
+    @property
+    def is_reliable(self) -> bool:
+        return self.pareto_k < MAX_PARETO_K or self.efficiency >= AMPLE_EFFICIENCY
 
 
 class Moments(NamedTuple):
@@ -54,7 +62,7 @@ def weigh(fitted: Fitted, key: Array, count: int, root: np.ndarray | None = None
     log_weights = log_p.astype(float) - log_q
     # A point mass has no density, though its weights would look perfect.
     if points or not np.isfinite(log_weights.max()):
-        return Weights(np.full(count, 1 / count), np.inf, False, points)
+        return Weights(np.full(count, 1 / count), np.inf, 0.0, False, points)
 
     eps = np.finfo(log_p.dtype).eps
     rounding = ROUNDING_ULPS * eps * np.median(np.abs(log_p) + np.abs(log_q))
@@ -62,9 +70,11 @@ def weigh(fitted: Fitted, key: Array, count: int, root: np.ndarray | None = None
         rounding + eps**0.5, NOTABLE_SPREAD
     )
     weights = np.exp(log_weights - log_weights.max())
+    efficiency = float(weights.mean() ** 2 / (weights**2).mean())
     weights = np.minimum(weights, count**0.5 * weights.mean())  # Ionides (2008)
     pareto_k = 0.0 if is_equal else _pareto_k(log_weights)
-    return Weights(weights / weights.sum(), pareto_k, bool(rounding > NOTABLE_SPREAD), points)
+    is_imprecise = bool(rounding > NOTABLE_SPREAD)
+    return Weights(weights / weights.sum(), pareto_k, efficiency, is_imprecise, points)
 
 
 def moments(

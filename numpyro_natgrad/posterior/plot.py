@@ -30,11 +30,13 @@ def plot_progress(state: NatGradState) -> Any:
         axis.plot(steps, values, ".-", markersize=4, linewidth=1)
         axis.set_ylabel(label)
         axis.grid(alpha=0.3)
-    for axis in axes[::2]:
+    for axis, values in zip(axes[::2], (losses - lowest, gaps), strict=True):
         axis.set_yscale("asinh", linear_width=0.01)
-        axis.set_ylim(bottom=0)
+        axis.set_ylim(0, 3 * values.max(initial=0.01, where=np.isfinite(values)))
     axes[1].set_ylim(0, 1.05)
     axes[2].set(xscale="log", xlabel="step")
+    axes[2].xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if steps[-1] < 1000 else (1,)))
+    axes[2].xaxis.set_minor_locator(ticker.NullLocator())
     axes[2].xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
     axes[0].set_title(outcome)
     return figure
