@@ -63,7 +63,8 @@ class Program:
         self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()), following)
 
         is_automatic = settings.schedule is None and bool(self.binding.natural)
-        natural = NaturalStep(self.binding.local, is_automatic, bool(self.plates), settings.rule)
+        batch_size = min((plate.batch for plate in self.plates), default=None)
+        natural = NaturalStep(self.binding.local, is_automatic, batch_size, settings.rule)
         optim = optimiser_for(settings.optim, params, self.binding.natural)
         self.iteration = Iteration(natural, optim, settings.schedule, whitens=True)
         self.has_anchor = (

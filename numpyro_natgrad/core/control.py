@@ -32,6 +32,13 @@ RESTART_JUMP = 100.0
 # It also restarts while this many steps running gain this many nats, and the gain lasts.
 RESTART_STREAK = 2
 CLEAR_GAIN = 1.0
+# A descent shortens a few steps. Where that goes on, as in a neural network, full steps keep
+# widening q into walls, whose spikes restart the average. So the step size gets a ceiling, and
+# a restart takes more evidence.
+TOLERATED_SETBACKS = 20
+SETBACK_MEMORY = 500
+# An average that had got going and has to restart counts as this many setbacks.
+RELAPSE_SETBACKS = 2
 
 
 class Tangent(NamedTuple):
@@ -60,16 +67,24 @@ class Control(NamedTuple):
     mean_gain: Array  # the average of the steps' gains
     local_gain: Array  # the same for subsampled rows, scaled up to all of them
     usual_gain: Array  # the sum of those two, one step earlier
+    setbacks: Array  # recent shortened steps and relapses; no restart clears them
 
     @classmethod
-    def start(cls, zero: Tangent) -> "Control":
+    def start(cls, zero: Tangent, max_size: float) -> "Control":
         one, nothing = jnp.ones(()), jnp.zeros(())
-        return cls(one, nothing, one, zero, zero, nothing, nothing, nothing, nothing)
+        return cls(max_size * one, nothing, one, zero, zero, *[nothing] * 5)
 
     @property
     def weight(self) -> Array:
         """The latest step's weight in the average."""
         return average_weight(self.count)
+
+    @property
+    def ceiling(self) -> Array:
+        return jnp.minimum(1, TOLERATED_SETBACKS / self.setbacks) ** 2
+
+    def after_search(self, is_shortened: Array) -> "Control":
+        return self._replace(setbacks=(1 - 1 / SETBACK_MEMORY) * self.setbacks + is_shortened)
 
     @property
     def noise(self) -> Array:
@@ -104,18 +119,21 @@ def observe(
     descent: Descent,
     dim: int,
     negligible: float,
+    max_size: float,
 ) -> Control:
     """Take in one step's natural gradient, and choose that step's size."""
     gain, drift = tangent.gain(), control.average.gain()
     latest = jnp.array([gain + local_gain, control.last_gain])
     usual = control.mean_gain + control.local_gain
     # Written so that a gain that has overflowed restarts the average too.
-    is_closer = ~(RESTART_CLOSER * latest.max() >= usual * control.noise_share + drift)
+    closer = RESTART_CLOSER / control.ceiling**2
+    is_closer = ~(closer * latest.max() >= usual * control.noise_share + drift)
     is_drifting = drift > RESTART_DRIFT * control.noise
     has_jumped = (latest.min() > RESTART_JUMP * control.usual_gain) & (control.count > 1)
-    is_descending = (descent.streak >= RESTART_STREAK) | jnp.isinf(usual)
+    is_descending = (descent.streak >= RESTART_STREAK / control.ceiling) | jnp.isinf(usual)
     restarts = (is_closer | is_drifting | has_jumped | is_descending) & ~(usual < negligible)
 
+    is_relapse = restarts & (control.count > 2)
     count = jnp.where(restarts, 1, control.count + 1)
     weight = average_weight(count)
     noise_share = (1 - weight) ** 2 * control.noise_share + weight**2
@@ -129,7 +147,9 @@ def observe(
     push = jnp.clip(jnp.nan_to_num(cosine), -1, 1) - STEADY_COSINE
     wanted = control.step_size * jnp.exp(push * jnp.minimum(1, NIMBLE_STEPS / count))
     unbiased = jnp.sqrt(JITTER_ALLOWANCE * dim * noise_share / mean_gain)
-    limit = jnp.minimum(1, jnp.fmax(unbiased, SLOWEST_DECAY / count))
+    limit = jnp.minimum(
+        jnp.minimum(control.ceiling, max_size), jnp.fmax(unbiased, SLOWEST_DECAY / count)
+    )
     return Control(
         step_size=jnp.minimum(wanted, limit),
         count=count,
@@ -140,13 +160,15 @@ def observe(
         mean_gain=mean_gain,
         local_gain=local_mean,
         usual_gain=usual,
+        setbacks=control.setbacks + RELAPSE_SETBACKS * is_relapse,
     )
 
 
-def local_step_size(control: Control, visits: Array, tolerance: float) -> Array:
+def local_step_size(control: Control, rounds: Array, tolerance: float) -> Array:
     """The step size of subsampled rows, which are averaged by a falling step size alone.
 
-    It falls only until their jitter, half of α times their gain, is within the tolerance.
+    It is 1 for the first of the `rounds` that each leave no row out. It then falls only until the
+    rows' jitter, half of α times their gain, is within the tolerance.
     """
     enough = tolerance / (2 * control.local_gain)
-    return jnp.minimum(1, jnp.fmax(SLOWEST_DECAY / visits, enough))
+    return jnp.minimum(1, jnp.fmax(1 / rounds, enough))

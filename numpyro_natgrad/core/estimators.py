@@ -19,6 +19,8 @@ SEARCH_DIRECTIONS = 4
 HESSIAN_DIRECTIONS = 2
 # So many directions of the largest curvature are taken out of the sampling.
 STIFF_DIRECTIONS = 4
+# Along so many directions, those products are checked against the cubature.
+CHECKED_DIRECTIONS = 1
 # Sampled gradients take over once the ELBO's slope is under this many sds a coordinate.
 NEAR_SLOPE = 3.0
 
@@ -34,6 +36,8 @@ class Estimate(NamedTuple):
     # the directions made whole frames, and as a product with a vector.
     hessian_factors: tuple[Array, Array] | None
     hessian_times: Callable[[Array], Array]
+    # The share of the curvature that such products miss, as it lies in kinks like that of |z|.
+    unseen_curvature: Array | float = 0.0
 
 
 class Estimator(Protocol):
@@ -101,7 +105,7 @@ class Cubature:
             change = self._gradients(bases + shift, moved, others)[1].mean(0) - base_gradient
             return q.pull(change) * share / length
 
-        curvatures = self._curvatures(q, odd, hessian_times)
+        curvatures, unseen = self._curvatures(q, odd, hessian_times)
         reads_blocks = footprint(
             lambda blocks, z: self.energy(z, (blocks, others)), q.blocks, points[0]
         )[1]
@@ -119,6 +123,7 @@ class Cubature:
             is_finite_at_mean=jnp.isfinite(values[0]) & jnp.isfinite(gradients[0]).all(),
             hessian_factors=(odd, offsets) if self.probes.is_whole else None,
             hessian_times=hessian_times,
+            unseen_curvature=unseen,
         )
 
     def loss(self, q: Product, others: Any) -> Array:
@@ -130,20 +135,25 @@ class Cubature:
 
     def _curvatures(
         self, q: Product, odd: Array, hessian_times: Callable[[Array], Array]
-    ) -> tuple[Any, ...]:
-        offsets, offset = self.probes.offsets, 0.0
-        if not self.probes.is_whole:
-            # Subtracting the entropy's share leaves noise that vanishes with G. Whole frames
-            # integrate that share exactly, and there it would only cost digits.
-            odd, offset = odd - 2 * self.probes.weights[:, None] * offsets, 1.0
-            if not q.is_one_dense:
-                # Raw, collinear data give G a few huge eigenvalues, whose noise would swamp its
-                # diagonal. Integrate those directions exactly, and sample only the rest.
-                axes, images = _stiffest_directions(q, hessian_times)
-                odd -= 2 * self.probes.weights[:, None] * (offsets @ axes.T) @ images
-                odd, offsets = jnp.concatenate([odd, images]), jnp.concatenate([offsets, axes])
+    ) -> tuple[tuple[Any, ...], Array | float]:
+        """H by block, and the share of it that `hessian_times` does not see."""
+        offsets, offset, weights = self.probes.offsets, 0.0, 2 * self.probes.weights[:, None]
+        unseen: Array | float = 0.0
+        if not (self.probes.is_whole or q.is_one_dense):
+            axes, images, products = _probe_hessian(hessian_times, offsets[-CHECKED_DIRECTIONS:])
+            seen = (products * offsets[-CHECKED_DIRECTIONS:]).sum()
+            spanned = (odd / weights * offsets)[-CHECKED_DIRECTIONS:].sum()
+            unseen = jnp.clip(jnp.nan_to_num(1 - seen / spanned), -1, 1)
+            # Raw, collinear data give G a few huge eigenvalues, whose noise would swamp its
+            # diagonal. Integrate those directions exactly, and sample only the rest.
+            odd = jnp.concatenate([odd - weights * (offsets + offsets @ axes.T @ images), images])
+            offsets, offset = jnp.concatenate([offsets, axes]), 1.0
+        elif not self.probes.is_whole:
+            odd, offset = odd - weights * offsets, 1.0
+        # With the entropy's share subtracted, the noise vanishes with G. Whole frames integrate
+        # that share exactly, and there subtracting it would only cost digits.
         parts = zip(q.blocks, q.split(odd), q.split(offsets), strict=True)
-        return tuple(block.curvature(left, right, offset) for block, left, right in parts)
+        return tuple(block.curvature(left, right, offset) for block, left, right in parts), unseen
 
     def _points(self, q: Product, probes: Probes) -> Array:
         spread = q.colour(probes.offsets)
@@ -197,15 +207,17 @@ class Sampled:
     quick_loss = loss
 
 
-def _stiffest_directions(q: Product, times: Callable[[Array], Array]) -> tuple[Array, Array]:
-    """Orthonormal rows near G's leading eigenvectors, and their images under G."""
+def _probe_hessian(times: Callable[[Array], Array], rows: Array) -> tuple[Array, Array, Array]:
+    """Orthonormal axes near G's leading eigenvectors, G times each, and H times each of `rows`."""
 
-    def power_step(_: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+    def power_step(_: Array, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         axes = jnp.linalg.qr(found[1].T)[0].T
-        return axes, jnp.nan_to_num(jax.vmap(times)(axes) - axes, posinf=0, neginf=0)
+        products = jax.vmap(times)(jnp.concatenate([axes, rows]))
+        products = jnp.nan_to_num(products, posinf=0, neginf=0)
+        return axes, products[: len(axes)] - axes, products[len(axes) :]
 
-    start = jax.random.normal(jax.random.key(0), (STIFF_DIRECTIONS, q.dim))
-    return jax.lax.fori_loop(0, 2, power_step, (start, start))
+    start = jax.random.normal(jax.random.key(0), (STIFF_DIRECTIONS, rows.shape[1]))
+    return jax.lax.fori_loop(0, 2, power_step, (start, start, rows))
 
 
 def few_of(values: Array, probes: Probes, few: Probes) -> Array:

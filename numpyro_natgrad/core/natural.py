@@ -38,6 +38,8 @@ RETREAT = 0.1
 # many steps without a restart.
 RESCUE_PRECISION = 1e12
 RESCUE_STEPS = 16
+# With fewer rows than this for each mean, a step on a minibatch's curvature is unstable.
+ROWS_PER_MEAN = 3
 
 
 class Batch(NamedTuple):
@@ -87,7 +89,7 @@ class NaturalStep:
 
     local: tuple[bool, ...]  # which blocks have only some of their rows in a batch
     is_automatic: bool
-    is_subsampled: bool
+    batch_size: int | None  # the rows in a minibatch, where that is known
     rule: Rule | None = None
 
     @property
@@ -104,7 +106,9 @@ class NaturalStep:
             jax.eval_shape(lambda b: b.excess(b.curvature(b.mean[None], b.mean[None], 0.0)), block)
             for block in q.blocks
         ]
-        control = Control.start(Tangent(zero, zero, jax.tree.map(jnp.zeros_like, tuple(shapes))))
+        control = Control.start(
+            Tangent(zero, zero, jax.tree.map(jnp.zeros_like, tuple(shapes))), self._max_size(q.dim)
+        )
         return NaturalState(
             blocks,
             q.blocks,
@@ -126,7 +130,8 @@ class NaturalStep:
 
     def restarted(self, state: NaturalState) -> NaturalState:
         """The fitted blocks, with no memory of how they were reached."""
-        control = state.control._replace(count=jnp.zeros_like(state.control.count))
+        zero = jnp.zeros_like(state.control.count)
+        control = state.control._replace(count=zero, setbacks=zero)
         return state._replace(blocks=self.fitted(state), control=control)
 
     def step(
@@ -143,8 +148,9 @@ class NaturalStep:
 
         # Gains that stay above the dimension are the noise of batches that the caller feeds in.
         is_noisy = (state.control.count > MIN_AVERAGED) & (state.control.mean_gain > q.dim)
+        is_noisy |= state.control.ceiling < 1
         solution, preconditioner = state.preconditioner.solve_global(
-            q, self.shared, estimate, state.control, is_noisy | self.is_subsampled
+            q, self.shared, estimate, state.control, is_noisy | (self.batch_size is not None)
         )
         direction = jnp.zeros(q.dim).at[q.coordinates(self.shared)].set(solution.direction)
         if any(self.local):
@@ -153,12 +159,20 @@ class NaturalStep:
 
         tangent, local_gain = self._tangent(state, q, estimate, direction)
         descent, negligible = state.descent.checked(estimate.loss), tolerance / RESTART_CLOSER
-        control = observe(state.control, tangent, local_gain, descent, q.dim, negligible)
+        control = observe(
+            state.control,
+            tangent,
+            local_gain,
+            descent,
+            q.dim,
+            negligible,
+            self._max_size(tangent.gradient.size),
+        )
         control, preconditioner = choose(
             is_finite, (control, preconditioner), (state.control, state.preconditioner)
         )
-        visits, visits_needed = self._visits(state, q, control)
-        size, local_size = control.step_size, local_step_size(control, visits, tolerance)
+        rounds = self._rounds(state, q, control)
+        size, local_size = control.step_size, local_step_size(control, rounds, tolerance)
         is_rescue = state.is_rescue & (control.count < RESCUE_STEPS)
         if given_size is not None:
             is_rescue |= self._needs_rescue(estimate, given_size)
@@ -188,13 +202,14 @@ class NaturalStep:
         remaining = gap.gaussian_gap(control, straying, self.is_automatic)
         remaining += local_size * control.local_gain / 2
         rounding = gap.rounding_gap(_unweighted(moved))
-        is_close = (remaining + rounding < tolerance) & (visits >= visits_needed)
+        is_close = (remaining + rounding < tolerance) & (rounds >= 1)
         is_close &= (control.count >= MIN_AVERAGED) & ~gap.has_outlier(control)
 
         preconditioner = preconditioner.after_step(
             estimate.slope,
             direction,
             found.share,
+            control,
             is_thorough=is_close | solution.was_hard | (control.count == FIRST_THOROUGH_SOLVE),
         )
         misses = jnp.where(found.is_accepted, 0, state.misses + 1)
@@ -210,8 +225,21 @@ class NaturalStep:
         )
         gained = jnp.where(found.is_accepted, estimate.loss - found.loss, 0)
         descent = Descent(found.loss, gained, descent.streak)
-        memory = control, straying, preconditioner, descent, misses, is_rescue
+        memory = (
+            control.after_search(info.is_shortened),
+            straying,
+            preconditioner,
+            descent,
+            misses,
+            is_rescue,
+        )
         return NaturalState(blocks, average_blocks, *memory), info
+
+    def _max_size(self, dim: int) -> float:
+        """A step size of α remembers 1/α batches, which must have more rows than q has means."""
+        if self.batch_size is None:
+            return 1.0
+        return min(1.0, self.batch_size / (ROWS_PER_MEAN * max(dim, 1)))
 
     def _needs_rescue(self, estimate: Estimate, size: Array) -> Array:
         largest = jnp.array([h.max() for h in jax.tree.leaves(estimate.curvatures)]).max()
@@ -235,12 +263,12 @@ class NaturalStep:
             local_gain += gain * len(block.mean) / len(products)
         return tangent, local_gain
 
-    def _visits(self, state: NaturalState, q: Product, control: Control) -> tuple[Array, float]:
-        """The mean visits to a subsampled row in this average, and how many leave none out."""
+    def _rounds(self, state: NaturalState, q: Product, control: Control) -> Array:
+        """How often this average has spanned enough batches to visit every row a few times."""
         pairs = list(itertools.compress(zip(state.blocks, q.blocks, strict=True), self.local))
         share = min((len(part.mean) / len(block.mean) for block, part in pairs), default=1.0)
         rows = max((len(block.mean) for block, _ in pairs), default=1)
-        return control.count * share, math.log(rows) + MIN_AVERAGED
+        return control.count * share / (math.log(rows) + MIN_AVERAGED)
 
 
 def _unweighted(blocks: Sequence[Block]) -> Product:

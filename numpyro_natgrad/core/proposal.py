@@ -19,6 +19,8 @@ WORSE_NATS = 1.0
 WORSE_NATS_PER_DIM = 0.05
 # The mean's move is stretched only where it is predicted to gain this many nats.
 STRETCH_GAIN = 10.0
+# A step under this size was cut for its noise, and stretching it would only fit the batch.
+STRETCH_SIZE = 0.7
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Proposal:
         rounding = 8 * jnp.finfo(weights.dtype).eps * jnp.abs(estimate.loss)
         # With no clamp, only a step as small as the curvature is large may stay inside the cone.
         tiny = float(jnp.finfo(weights.dtype).tiny)
+        is_far = estimate.slope @ self.direction / 2 > STRETCH_GAIN
         is_free = jnp.logical_or(self.is_automatic, self.is_rescue)
         limits = {} if rule is None else {"factor": rule.factor, "min_share": tiny}
         return search(
@@ -91,7 +94,7 @@ class Proposal:
             loss_of,
             lambda share: estimate.loss + WORSE_NATS * weights.mean() + share * noise + rounding,
             clamp=is_free,
-            may_stretch=is_free & (estimate.slope @ self.direction / 2 > STRETCH_GAIN),
+            may_stretch=is_free & is_far & (jnp.array(self.sizes).min() > STRETCH_SIZE),
             is_skipped=is_skipped,
             **limits,
         )

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_natgrad.core.control import SLOWEST_DECAY
-from numpyro_natgrad.core.estimators import Estimate, Estimator
+from numpyro_natgrad.core.estimators import Estimate
 from numpyro_natgrad.core.iteration import Fit, Iteration, Progress
 from numpyro_natgrad.core.natural import Batch
 from numpyro_natgrad.core.proposal import WORSE_NATS, WORSE_NATS_PER_DIM, Proposal
@@ -43,17 +42,6 @@ class AutomaticIteration(Iteration):
     def averaged(self, fit: Fit) -> tuple[tuple[Block, ...], Any]:
         assert fit.natural is not None
         return fit.natural.average, super().fitted(fit)[1]
-
-    def step(
-        self, fit: Fit, estimator: Estimator, batch: Batch, prior: Any = None
-    ) -> tuple[Fit, Array]:
-        if fit.natural is None or not self.natural.is_subsampled:
-            return super().step(fit, estimator, batch, prior)
-        # Tiny batches differ enough to pass for new data, which would keep the step size up.
-        limit = SLOWEST_DECAY / (fit.progress.steps + SLOWEST_DECAY)
-        size = jnp.minimum(fit.natural.control.step_size, limit)
-        limited = replace(self, schedule=lambda _: size)
-        return Iteration.step(limited, fit, estimator, batch, prior)
 
 
 class GivenState(NamedTuple):

@@ -60,8 +60,7 @@ class Program:
             schedule = self.schedule or (lambda _: inputs.step_size)
             return GivenIteration(self.rule, optim, schedule, is_subsampled)
         rule = None if self.rule == Backoff() else self.rule
-        # The automatic search stretches the mean's move, which would only overfit a minibatch.
-        natural = NaturalStep((False,), not is_subsampled, is_subsampled, rule)
+        natural = NaturalStep((False,), True, self.batch_size, rule)
         return AutomaticIteration(natural, optim, None)
 
     def estimator(self, inputs: Inputs, hypers: Any, step: Array) -> BatchLoss:
