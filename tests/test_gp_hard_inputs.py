@@ -104,5 +104,5 @@ def test_heavy_tails(family):
 def test_batch_of_one():
     # With nothing else to learn, the families take the same steps.
     model = frozen(DUAL, gpx.likelihoods.Gaussian(0.1))
-    loss = fitted_loss(model, WAVE + 0.1 * NOISE, natgrad_lr=None, batch_size=1, num_iters=10_000)
+    loss = fitted_loss(model, WAVE + 0.1 * NOISE, natgrad_lr=None, batch_size=1, num_iters=30_000)
     assert loss == pytest.approx(-153.016, abs=0.3)
