@@ -48,7 +48,8 @@ def count_directions(dim: int, width: int, step_size: float = 1.0) -> int:
     """How many directions a step takes. Small steps need fewer, as their iterates average."""
     if dim <= MAX_FRAME_DIM:
         return dim * math.ceil(MIN_DIRECTIONS / dim)
-    wanted = math.ceil(DIRECTIONS_PER_WIDTH * width * step_size)
+    # A small step stays stable on half the directions that its share of a full one would be.
+    wanted = math.ceil(DIRECTIONS_PER_WIDTH * width * step_size * (1 + step_size) / 2)
     return min(dim, max(MIN_DIRECTIONS, wanted))
 
 

@@ -56,10 +56,13 @@ def default_move(slope: Array, curvature: Array, size: Array, clamp: Array) -> M
         damped = linalg.times(vectors, linalg.times(vectors.mT, slope) * kept / values)
         return damped, linalg.compose(kept, vectors)
 
+    def is_outside() -> Array:
+        margin = linalg.cholesky(precision - MIN_PRECISION * linalg.identity_like(precision))
+        return ~(jnp.isfinite(margin).all() & (jnp.abs(precision).sum(-1).max() < MAX_PRECISION))
+
     # An eigendecomposition costs ten factorisations, and is not needed near the optimum.
-    margin = linalg.cholesky(precision - MIN_PRECISION * linalg.identity_like(precision))
-    is_within = jnp.isfinite(margin).all() & (jnp.abs(precision).sum(-1).max() < MAX_PRECISION)
-    slope, precision = lax.cond(clamp & ~is_within, clamped, lambda: (slope, precision))
+    needs_clamp = lax.cond(clamp, is_outside, lambda: jnp.array(False))
+    slope, precision = lax.cond(needs_clamp, clamped, lambda: (slope, precision))
     root = linalg.root_from_precision(precision)
     return Move(-size * linalg.times(root, linalg.times(root.mT, slope)), root)
 
