@@ -1,5 +1,6 @@
 """A NumPyro model, guide and loss on given data, as the estimators that an iteration needs."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,14 +11,17 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers, infer
 
-from numpyro_natgrad.core.cubature import count_directions, draw_probes
+from numpyro_natgrad.core.cubature import Probes, count_directions, draw_probes
 from numpyro_natgrad.core.dual import Energy, Prior
 from numpyro_natgrad.core.estimators import Cubature, Estimate, Estimator, Sampled
+from numpyro_natgrad.core.integrated import Integrated
 from numpyro_natgrad.core.natural import Batch
+from numpyro_natgrad.core.staging import staged
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.reading import Binding, Following
 from numpyro_natgrad.reading.priors import Call, prior_energy
+from numpyro_natgrad.reading.terms import Integrate
 from numpyro_natgrad.startup import Inputs, initial_values
 from numpyro_natgrad.subsampling import Anchor, Plate, WithRows
 
@@ -47,6 +51,7 @@ class Objective:
     inputs: Inputs
     step_size: float  # the largest that will be taken
     forward: bool
+    following: Following | None = None
 
     @cached_property
     def transforms(self) -> dict[str, Any]:
@@ -80,10 +85,22 @@ class Objective:
         return StepObjective(self, key, rows, blocks, others, mutable, anchor)
 
     def evaluate(
-        self, loss: Any, key: Array, params: dict, mutable: Any, rows: Rows, draws: Any = None
+        self,
+        loss: Any,
+        key: Array,
+        params: dict,
+        mutable: Any,
+        rows: Rows,
+        draws: Any = None,
+        blocks: Sequence[Block] = (),
     ) -> tuple[Array, Any]:
-        """The loss and the new mutable state, with the Gaussian sites pinned to any `draws`."""
+        """The loss and the new mutable state, with the Gaussian sites pinned to any `draws`.
+
+        Given `blocks`, the model integrates over those that it can, centred on their draws.
+        """
         model, guide = self.model, self.guide
+        if blocks and (terms := self.binding.terms):
+            model = Integrate(model, {name: blocks[i] for i, (name, _) in terms.items()})
         if draws is not None:
             guide = self.binding.pin(guide, draws)
         if rows:
@@ -99,7 +116,21 @@ class Objective:
         """The energy of (draw, others), with any other randomness held fixed."""
         draws = Product(blocks, ()).split(point[0])
         params = self.params(blocks, point[1])
-        return self.evaluate(self.loss, jax.random.key(0), params, None, rows, draws)[0]
+        # q's spread changes while the anchor stays, so integrated blocks have none here.
+        points = [jax.tree.map(jnp.zeros_like, b) for b in blocks] if self.binding.terms else ()
+        return self.evaluate(self.loss, jax.random.key(0), params, None, rows, draws, points)[0]
+
+    @property
+    def carries(self) -> bool:
+        """Whether an integrated block follows its prior."""
+        terms = self.binding.terms.values()
+        return self.following is not None and any(not term.obstacle for _, term in terms)
+
+    def carried(self, blocks: tuple[Block, ...], old: Any, new: Any) -> tuple[Block, ...]:
+        """The blocks after the integrated ones have followed their priors to new parameters."""
+        params = self.params(blocks, old), self.params(blocks, new)
+        terms = {i: term for i, (_, term) in self.binding.terms.items() if not term.obstacle}
+        return tuple(terms[i].carry(b, *params) if i in terms else b for i, b in enumerate(blocks))
 
 
 @dataclass(frozen=True)
@@ -130,19 +161,19 @@ class StepObjective:
         if not self.blocks:
             return _Plain(partial(self._sample, self.key))
         q = self.batch.take(self.blocks)
-        count = count_directions(q.dim, q.width, objective.step_size)
-        probes = draw_probes(jax.random.fold_in(self.key, 0), q.dim, count)
         correction = None
         if self.anchor is not None:
             row_energy = partial(objective.anchor_energy, self.blocks)
             correction = self.anchor.correction(row_energy, self.rows, objective.forward)
 
-        def energy(draw: Array, context: tuple[Any, Any]) -> Array:
-            value = self._evaluate(objective.elbo, self.key, context, q.split(draw))[0]
+        def energy(draw: Array, context: tuple[Any, Any], draws: Any = None) -> Array:
+            value = self._evaluate(objective.elbo, self.key, context, draws or q.split(draw))[0]
             return value if correction is None else value + correction((draw, context[1]))
 
+        if objective.binding.terms:
+            return self._integrated(q, energy)
         # `jit` keeps the trace, so that the model's Python code runs once however often it is used.
-        cubature = Cubature(jax.jit(energy, inline=True), probes, objective.forward)
+        cubature = Cubature(jax.jit(energy, inline=True), self._probes(q), objective.forward)
         if type(loss) in EXPECTATIONS:
             return cubature
         keys = jax.random.split(self.key, LOSS_SAMPLES)
@@ -150,9 +181,11 @@ class StepObjective:
 
     def prior(self, following: Following | None) -> Prior | None:
         """What q follows on this batch. Rows outside the batch have no prior here, and stay."""
-        if following is None or not following.sites:
+        if following is None or not following.blocks:
             return None
-        return Prior(following.blocks, partial(self._prior_energy, following.sites))
+        integrated = dict(self.objective.binding.terms.values())
+        names = [name for name in following.sites if name not in integrated]
+        return Prior(following.blocks, partial(self._prior_energy, names))
 
     def next_mutable(self) -> Any:
         """The mutable state that one draw of the guide leaves, as under `SVI`."""
@@ -165,6 +198,34 @@ class StepObjective:
         q = self.batch.take(self.blocks)
         elbo, draws = self.objective.elbo, q.split(q.mean())
         return self._evaluate(elbo, self.key, (q.blocks, self.others), draws)[0]
+
+    def _probes(self, q: Product) -> Probes:
+        count = count_directions(q.dim, q.width, self.objective.step_size)
+        return draw_probes(jax.random.fold_in(self.key, 0), q.dim, count)
+
+    def _integrated(self, q: Product, energy: Callable[..., Array]) -> Integrated:
+        objective = self.objective
+        flags = tuple(i in objective.binding.terms for i in range(len(q.blocks)))
+        rest = q.select([not flag for flag in flags])
+        # The draws stay apart, so that a kernel matrix is not rebuilt for a draw that it ignores.
+        prepare, finish = staged(
+            lambda others, point: energy(q.join(point[0]), (point[1], others), point[0]),
+            self.others,
+            (q.split(q.mean()), q.blocks),
+        )
+        current = prepare(self.others)
+
+        def energy_at(others: Any) -> Callable[[Any], Array]:
+            is_current = all(map(operator.is_, *map(jax.tree.leaves, (others, self.others))))
+            return partial(finish, current if is_current else prepare(others))
+
+        def carry(blocks: tuple[Block, ...], others: Any) -> tuple[Block, ...]:
+            return objective.carried(blocks, self.others, others)
+
+        probes = self._probes(rest) if rest.blocks else None
+        return Integrated(
+            energy_at, flags, probes, objective.forward, carry if objective.carries else None
+        )
 
     def _prior_energy(self, names: Sequence[str], others: Any) -> Energy:
         objective = self.objective
@@ -192,7 +253,8 @@ class StepObjective:
     ) -> tuple[Array, Any]:
         parts, others = context
         params = self.objective.params(self.batch.put(self.blocks, parts), others)
-        return self.objective.evaluate(loss, key, params, self.mutable, self.rows, draws)
+        blocks = () if draws is None else parts
+        return self.objective.evaluate(loss, key, params, self.mutable, self.rows, draws, blocks)
 
 
 @dataclass(frozen=True)

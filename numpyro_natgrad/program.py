@@ -91,6 +91,8 @@ class Program:
         loss = self.settings.loss
         if not getattr(loss, "sum_sites", True):
             raise StartError("The loss must be one number: leave out sum_sites=False.")
+        if self.binding.terms and type(loss) not in EXPECTATIONS:
+            raise StartError(f"A SparseGP needs an ordinary ELBO, not {type(loss).__name__}.")
         keeps_state = type(loss).loss_with_mutable_state is not ELBO.loss_with_mutable_state
         if mutable is not None and not (keeps_state and loss.num_particles == 1):
             raise StartError(
@@ -115,6 +117,7 @@ class Program:
             inputs,
             settings.max_step_size,
             forward,
+            self.roles.following,
         )
         _ = objective.transforms
         return objective
@@ -154,6 +157,10 @@ class Program:
         iteration = replace(self.iteration, forward=objective.forward)
         prior = step.prior(self.roles.following)
         fit, loss = iteration.step(state.fit, step.estimator, step.batch, prior)
+        if objective.carries and fit.natural is not None:
+            moved = iteration.optim.get_params(fit.optim_state)
+            blocks = objective.carried(fit.natural.blocks, step.others, moved)
+            fit = fit._replace(natural=fit.natural._replace(blocks=blocks))
         mutable = step.next_mutable()
         mutable = choose(all_finite(mutable), mutable, state.mutable_state)
         return state._replace(fit=fit, mutable_state=mutable, rng_key=next_key), loss

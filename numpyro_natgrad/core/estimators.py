@@ -111,7 +111,7 @@ class Cubature:
         )[1]
         if reads_blocks:
             direct = differentiate(
-                lambda blocks: self._expectation(self.probes, q, (blocks, others)), self.forward
+                lambda blocks: self.expectation(self.probes, q, (blocks, others)), self.forward
             )(q.blocks)[1]
             slope, curvatures = jax.tree.map(jnp.add, (slope, curvatures), pull_back(q, direct))
 
@@ -127,11 +127,11 @@ class Cubature:
         )
 
     def loss(self, q: Product, others: Any) -> Array:
-        return self._expectation(self.probes, q, (q.blocks, others)) - q.entropy()
+        return self.expectation(self.probes, q, (q.blocks, others)) - q.entropy()
 
     def quick_loss(self, q: Product, others: Any) -> Array:
         quick = self.probes.first(SEARCH_DIRECTIONS)
-        return self._expectation(quick, q, (q.blocks, others)) - q.entropy()
+        return self.expectation(quick, q, (q.blocks, others)) - q.entropy()
 
     def _curvatures(
         self, q: Product, odd: Array, hessian_times: Callable[[Array], Array]
@@ -164,7 +164,7 @@ class Cubature:
         gradient = differentiate(lambda z: self.energy(z, context), self.forward)
         return map_in_chunks(gradient, points, footprint(self.energy, points[0], context)[0])
 
-    def _expectation(self, probes: Probes, q: Product, context: tuple[Any, Any]) -> Array:
+    def expectation(self, probes: Probes, q: Product, context: tuple[Any, Any]) -> Array:
         points = self._points(q, probes)
         elements = footprint(self.energy, points[0], context)[0]
         return probes.mean(map_in_chunks(lambda z: self.energy(z, context), points, elements))

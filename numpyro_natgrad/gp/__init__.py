@@ -1,5 +1,8 @@
 """Sparse variational Gaussian processes, with GPJax's kernels, mean functions and likelihoods."""
 
 from numpyro_natgrad.gp.fit import fit_natgrads
+from numpyro_natgrad.gp.guides import autoguide
+from numpyro_natgrad.gp.observation import observe
+from numpyro_natgrad.gp.sparse import SparseGP
 
-__all__ = ["fit_natgrads"]
+__all__ = ["SparseGP", "autoguide", "fit_natgrads", "observe"]

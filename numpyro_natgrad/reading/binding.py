@@ -14,6 +14,7 @@ from numpyro import handlers, validation_enabled
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.reading.forms import Form
 from numpyro_natgrad.reading.pinning import Pin, row_weights
+from numpyro_natgrad.reading.terms import Term
 
 
 class Rows(NamedTuple):
@@ -50,6 +51,7 @@ class BoundSite:
     layout: tuple[int, ...]  # the axes that the rows are flattened from, at full size
     plates: tuple[tuple[int, str], ...]  # (axis, plate) for each subsampled axis
     weighted: bool
+    term: Term | None = None  # if the model integrates over the site by itself
 
     @property
     def rows(self) -> int:
@@ -84,6 +86,12 @@ class Binding:
     def local(self) -> tuple[bool, ...]:
         """Whether each block is subsampled."""
         return tuple(bool(group[0].plates) for group in self.groups)
+
+    @property
+    def terms(self) -> dict[int, tuple[str, Term]]:
+        """The blocks that the model integrates over, by index, each with its site's name."""
+        sites = (group[0] for group in self.groups)
+        return {i: (site.name, site.term) for i, site in enumerate(sites) if site.term}
 
     @property
     def sites(self) -> tuple[tuple[tuple[str, int], ...], ...]:

@@ -27,7 +27,7 @@ ROUND_TRIP = 1e-4
 @dataclass(frozen=True)
 class Following:
     sites: tuple[str, ...]  # of the model
-    blocks: tuple[int, ...]  # those that hold them
+    blocks: tuple[int, ...]  # those that hold them, apart from integrated ones
     reasons: tuple[tuple[str, str], ...]  # why each other latent site does not follow
 
 
@@ -90,8 +90,10 @@ def find_following(
         trials = flow.evaluate(points, _trial_draws(blocks))
         reasons |= {name: _mismatch(*(trial[name] for trial in trials)) for name in points}
     sites = tuple(name for name in latents if not reasons[name])
+    terms = {name: term.obstacle for name, term in binding.terms.values()}
+    reasons |= terms
     return Following(
-        sites,
+        sites + tuple(name for name, obstacle in terms.items() if not obstacle),
         tuple(sorted({index for name in sites for index in points[name].sources})),
         tuple((name, reason) for name, reason in reasons.items() if reason),
     )

@@ -49,7 +49,8 @@ def read_guide(
                 continue
             weighted = site.weight is not None
             parameters = tuple(owned.values())
-            bound.append(BoundSite(site.name, form, parameters, site.layout, site.plates, weighted))
+            place = site.layout, site.plates, weighted
+            bound.append(BoundSite(site.name, form, parameters, *place, site.term))
 
     def reason(name: str) -> str:
         if name in excluded:
@@ -64,7 +65,9 @@ def read_guide(
 
 
 def _group(sites: list[BoundSite]) -> tuple[tuple[BoundSite, ...], ...]:
-    """Normal sites that are not subsampled share the first block; each other site has its own."""
-    joined = tuple(s for s in sites if isinstance(s.form, DiagonalForm) and not s.plates)
+    """Normal sites share the first block. Subsampled, integrated and other sites stand alone."""
+    joined = tuple(
+        s for s in sites if isinstance(s.form, DiagonalForm) and not (s.plates or s.term)
+    )
     alone = tuple((site,) for site in sites if site not in joined)
     return (joined, *alone) if joined else alone

@@ -24,6 +24,7 @@ from numpyro_natgrad.reading.pinning import (
     pinned,
     row_weights,
 )
+from numpyro_natgrad.reading.terms import TERM, Term
 
 
 class Source(Enum):
@@ -46,6 +47,7 @@ class Sighting:
     row_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of each field
     layout: tuple[int, ...] = ()  # the axes that the rows are flattened from, at full size
     plates: tuple[tuple[int, str], ...] = ()  # (axis, plate) for each subsampled axis
+    term: Term | None = None
 
     @property
     def sources(self) -> frozenset:
@@ -148,7 +150,7 @@ class _Surveyor(Messenger):
             msg["value"] = jnp.asarray(rows)
 
     def _sight(self, msg: Message) -> None:
-        site = self.sites[msg["name"]] = Sighting(msg["name"])
+        site = self.sites[msg["name"]] = Sighting(msg["name"], term=msg["infer"].get(TERM))
         arrays = self.traced.arrays[site.name] = {}
         gaussian = layers(msg["fn"])[-1]
         fields = _gaussian_fields(gaussian)
