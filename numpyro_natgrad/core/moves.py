@@ -15,8 +15,6 @@ from numpyro_natgrad.geometry.linalg import Move
 MIN_PRECISION = 0.1
 # It may shrink a thousandfold. An overshrunk direction would take many steps to regrow.
 MAX_PRECISION = 1e3
-# Eigenvalues under this many roundings of the largest are noise.
-EIGENVALUE_ROUNDINGS = 100
 # Newton's method gains a bit a step at the very edge of where the proximal step exists.
 MAX_NEWTON_STEPS = 40
 
@@ -48,11 +46,11 @@ def default_move(slope: Array, curvature: Array, size: Array, clamp: Array) -> M
 
     def clamped() -> tuple[Array, Array]:
         values, vectors = linalg.eigh(precision)
-        values = jnp.abs(values)
-        noise = EIGENVALUE_ROUNDINGS * jnp.finfo(values.dtype).eps * values.max(-1, keepdims=True)
-        values = jnp.maximum(values, jnp.maximum(noise, MIN_PRECISION))
+        values = jnp.maximum(jnp.abs(values), MIN_PRECISION)
         kept = jnp.minimum(values, MAX_PRECISION)
-        # The mean moves by the whole curvature, however little the covariance may shrink.
+        # The mean moves by the whole curvature, however little the covariance may shrink. Far
+        # softer directions wait: the stiff ones' gain would hide any harm done along them.
+        values = jnp.maximum(values, values.max(-1, keepdims=True) / MAX_PRECISION)
         damped = linalg.times(vectors, linalg.times(vectors.mT, slope) * kept / values)
         return damped, linalg.compose(kept, vectors)
 

@@ -226,7 +226,7 @@ class NaturalStep:
         gained = jnp.where(found.is_accepted, estimate.loss - found.loss, 0)
         descent = Descent(found.loss, gained, descent.streak)
         memory = (
-            control.after_search(info.is_shortened),
+            control.after_search(info.is_shortened & (descent.streak == 0)),
             straying,
             preconditioner,
             descent,

@@ -21,6 +21,9 @@ WORSE_NATS_PER_DIM = 0.05
 STRETCH_GAIN = 10.0
 # A step under this size was cut for its noise, and stretching it would only fit the batch.
 STRETCH_SIZE = 0.7
+# Such a move must also gain this share of what its slope promises. One that leaps far onto a
+# plateau, like that of a saturated sigmoid, lowers the loss but never comes back.
+KEPT_PROMISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ class Proposal:
             is_preconditioned = (is_local or not is_dense) and not self.is_textbook
             if self.rule is None:
                 mover = partial(default_move, size=share * size, clamp=clamp)
-                moved = block.step(slope, curvature, mover, share * size)
+                # Where the curvature is large, a smaller size alone would not shorten the move.
+                moved = block.step(share * slope, curvature, mover, share * size)
             else:
                 # The covariance must not pay for a move of the mean that is not taken.
                 slope = jnp.zeros_like(slope) if is_preconditioned else slope
@@ -73,7 +77,7 @@ class Proposal:
                 q,
                 self.at,
                 lambda new: estimate.loss,  # so the model is not evaluated again
-                lambda share: jnp.array(jnp.inf),
+                lambda new, share: jnp.array(jnp.inf),
                 clamp=jnp.array(True),
                 may_stretch=jnp.array(False),
                 is_skipped=is_skipped,
@@ -88,11 +92,18 @@ class Proposal:
         is_far = estimate.slope @ self.direction / 2 > STRETCH_GAIN
         is_free = jnp.logical_or(self.is_automatic, self.is_rescue)
         limits = {} if rule is None else {"factor": rule.factor, "min_share": tiny}
+        gradient = weights * q.push(estimate.slope[None])[0]
+
+        def worst_loss(new: Product, share: Array) -> Array:
+            promised = jnp.maximum(gradient @ (q.mean() - new.mean()), 0)
+            owed = jnp.where(promised > STRETCH_GAIN * weights.mean(), KEPT_PROMISE * promised, 0)
+            return estimate.loss + WORSE_NATS * weights.mean() + share * noise + rounding - owed
+
         return search(
             q,
             self.at,
             loss_of,
-            lambda share: estimate.loss + WORSE_NATS * weights.mean() + share * noise + rounding,
+            worst_loss,
             clamp=is_free,
             may_stretch=is_free & is_far & (jnp.array(self.sizes).min() > STRETCH_SIZE),
             is_skipped=is_skipped,

@@ -9,7 +9,7 @@ from jax import Array, lax
 from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry.product import Product
 
-MAX_HALVINGS = 30
+MAX_HALVINGS = 50
 # Far from the optimum the mean's move is doubled while the loss falls. Without that, an
 # exponential link costs one step for each e-fold.
 MAX_STRETCH = 512
@@ -29,14 +29,14 @@ def search(
     q: Product,
     propose: Callable[[Array, Array], Product],
     loss_of: Callable[[Product], Array],
-    worst_loss: Callable[[Array], Array],
+    worst_loss: Callable[[Product, Array], Array],
     clamp: Array,
     may_stretch: Array,
     is_skipped: Array,
     factor: float = 0.5,
     min_share: float = 0.5**MAX_HALVINGS,
 ) -> Search:
-    """Try `propose(share, clamp)` until its loss is under `worst_loss(share)`, then stretch it.
+    """Try `propose(share, clamp)` until its loss is under `worst_loss` of it and the share, then stretch it.
 
     A failed step is first clamped, then shrunk by `factor` while its share is above `min_share`.
     One loop does all of it, so that the model is compiled into it once.
@@ -57,7 +57,9 @@ def search(
             lambda: loss_of(q._replace(blocks=blocks)).astype(state.loss.dtype),
             lambda: jnp.full_like(state.loss, jnp.nan),
         )
-        bar = jnp.where(state.is_accepted, state.loss, worst_loss(state.share))
+        bar = jnp.where(
+            state.is_accepted, state.loss, worst_loss(q._replace(blocks=blocks), state.share)
+        )
         is_good = (loss < bar) & jnp.isfinite(loss)
         retries = ~is_good & ~state.is_accepted
         share = jnp.where(retries & state.clamp, factor * state.share, state.share)

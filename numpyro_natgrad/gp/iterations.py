@@ -134,7 +134,7 @@ class GivenIteration:
             found = lax.cond(
                 last.attempts == 0,
                 lambda: textbook.search(loss_of, is_broken),
-                lambda: search(q, rescue.at, loss_of, lambda _: worst, yes, stretches, is_broken),
+                lambda: search(q, rescue.at, loss_of, lambda *_: worst, yes, stretches, is_broken),
             )
             share = jnp.where(found.is_accepted, found.share, 0)
             if jax.tree.leaves(others):
