@@ -15,9 +15,10 @@ from numpyro_natgrad.core.control import Control
 from numpyro_natgrad.core.trees import blend
 from numpyro_natgrad.geometry.product import Product
 
-# The automatic step stops within this many nats: about 0.1 sd, were all of it in one mean.
+# The automatic step stops within this many nats, which is 0.14 sd were all of it in one mean,
+# plus the second figure for each dimension.
 TOLERANCE = 0.01
-TOLERANCE_PER_DIM = 0.0005
+TOLERANCE_PER_DIM = 0.0006
 # A given step size never stops jittering, so it is held to a looser mark.
 FIXED_STEP_TOLERANCE = 0.1
 FIXED_STEP_TOLERANCE_PER_DIM = 0.002
@@ -29,7 +30,7 @@ WORST_VARIANCE_ERROR = 0.25
 
 def tolerance(dim: int, is_automatic: bool) -> float:
     if is_automatic:
-        return max(TOLERANCE, TOLERANCE_PER_DIM * dim)
+        return TOLERANCE + TOLERANCE_PER_DIM * dim
     return max(FIXED_STEP_TOLERANCE, FIXED_STEP_TOLERANCE_PER_DIM * dim)
 
 
