@@ -51,7 +51,6 @@ class Objective:
     inputs: Inputs
     step_size: float  # the largest that will be taken
     forward: bool
-    following: Following | None = None
 
     @cached_property
     def transforms(self) -> dict[str, Any]:
@@ -120,18 +119,6 @@ class Objective:
         points = [jax.tree.map(jnp.zeros_like, b) for b in blocks] if self.binding.terms else ()
         return self.evaluate(self.loss, jax.random.key(0), params, None, rows, draws, points)[0]
 
-    @property
-    def carries(self) -> bool:
-        """Whether an integrated block follows its prior."""
-        terms = self.binding.terms.values()
-        return self.following is not None and any(not term.obstacle for _, term in terms)
-
-    def carried(self, blocks: tuple[Block, ...], old: Any, new: Any) -> tuple[Block, ...]:
-        """The blocks after the integrated ones have followed their priors to new parameters."""
-        params = self.params(blocks, old), self.params(blocks, new)
-        terms = {i: term for i, (_, term) in self.binding.terms.items() if not term.obstacle}
-        return tuple(terms[i].carry(b, *params) if i in terms else b for i, b in enumerate(blocks))
-
 
 @dataclass(frozen=True)
 class StepObjective:
@@ -187,6 +174,15 @@ class StepObjective:
         names = [name for name in following.sites if name not in integrated]
         return Prior(following.blocks, partial(self._prior_energy, names))
 
+    def carry(self, blocks: tuple[Block, ...], others: Any) -> tuple[Block, ...]:
+        """The blocks after the integrated ones have followed their priors to new parameters."""
+        if self._is_current(others):
+            return blocks
+        objective = self.objective
+        params = [objective.params(self.blocks, x) for x in (self.others, others)]
+        terms = {i: term for i, (_, term) in objective.binding.terms.items() if not term.obstacle}
+        return tuple(terms[i].carry(b, *params) if i in terms else b for i, b in enumerate(blocks))
+
     def next_mutable(self) -> Any:
         """The mutable state that one draw of the guide leaves, as under `SVI`."""
         if not jax.tree.leaves(self.mutable):
@@ -216,16 +212,13 @@ class StepObjective:
         current = prepare(self.others)
 
         def energy_at(others: Any) -> Callable[[Any], Array]:
-            is_current = all(map(operator.is_, *map(jax.tree.leaves, (others, self.others))))
-            return partial(finish, current if is_current else prepare(others))
-
-        def carry(blocks: tuple[Block, ...], others: Any) -> tuple[Block, ...]:
-            return objective.carried(blocks, self.others, others)
+            return partial(finish, current if self._is_current(others) else prepare(others))
 
         probes = self._probes(rest) if rest.blocks else None
-        return Integrated(
-            energy_at, flags, probes, objective.forward, carry if objective.carries else None
-        )
+        return Integrated(energy_at, flags, probes, objective.forward)
+
+    def _is_current(self, others: Any) -> bool:
+        return all(map(operator.is_, jax.tree.leaves(others), jax.tree.leaves(self.others)))
 
     def _prior_energy(self, names: Sequence[str], others: Any) -> Energy:
         objective = self.objective

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import ELBO
 
+from numpyro_natgrad.core.default_optimiser import for_many_parameters
+from numpyro_natgrad.core.integrated import Carried
 from numpyro_natgrad.core.iteration import Iteration
 from numpyro_natgrad.core.loop import Pace, recorded, take_steps
 from numpyro_natgrad.core.natural import NaturalStep
@@ -17,7 +19,12 @@ from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.objective import EXPECTATIONS, Objective, StepObjective
-from numpyro_natgrad.optimisers import Schedule, frozen_parameters, optimiser_for
+from numpyro_natgrad.optimisers import (
+    Schedule,
+    as_numpyro_optimiser,
+    frozen_parameters,
+    optimiser_for,
+)
 from numpyro_natgrad.reading import Following, find_following, read_guide
 from numpyro_natgrad.startup import Inputs, StartError, initial_values
 from numpyro_natgrad.state import NatGradState, Roles
@@ -65,7 +72,13 @@ class Program:
         is_automatic = settings.schedule is None and bool(self.binding.natural)
         batch_size = min((plate.batch for plate in self.plates), default=None)
         natural = NaturalStep(self.binding.local, is_automatic, batch_size, settings.rule)
-        optim = optimiser_for(settings.optim, params, self.binding.natural)
+        # A GP's hyperparameters are far stiffer at a fixed q(v) than where q gives way, which
+        # throws the default Newton steps off. So q follows them, or else they take Adam's steps.
+        optim, terms = settings.optim, [term for _, term in self.binding.terms.values()]
+        if optim is None and any(term.is_learnt and term.obstacle for term in terms):
+            optim = as_numpyro_optimiser(for_many_parameters())
+        self.carries = (settings.is_dual or optim is None) and any(not t.obstacle for t in terms)
+        optim = optimiser_for(optim, params, self.binding.natural)
         self.iteration = Iteration(natural, optim, settings.schedule, whitens=True)
         self.has_anchor = (
             is_automatic
@@ -117,7 +130,6 @@ class Program:
             inputs,
             settings.max_step_size,
             forward,
-            self.roles.following,
         )
         _ = objective.transforms
         return objective
@@ -156,11 +168,13 @@ class Program:
         next_key, step = self._for_step(objective, state, anchor)
         iteration = replace(self.iteration, forward=objective.forward)
         prior = step.prior(self.roles.following)
-        fit, loss = iteration.step(state.fit, step.estimator, step.batch, prior)
-        if objective.carries and fit.natural is not None:
-            moved = iteration.optim.get_params(fit.optim_state)
-            blocks = objective.carried(fit.natural.blocks, step.others, moved)
+        estimator = Carried(step.estimator, step.carry) if self.carries else step.estimator
+        fit, loss = iteration.step(state.fit, estimator, step.batch, prior)
+        if self.carries and fit.natural is not None:
+            blocks = step.carry(fit.natural.blocks, iteration.optim.get_params(fit.optim_state))
             fit = fit._replace(natural=fit.natural._replace(blocks=blocks))
+            if iteration.stops_early:  # the average belongs to its own parameters already
+                loss = self._fitted_loss(step, state)
         mutable = step.next_mutable()
         mutable = choose(all_finite(mutable), mutable, state.mutable_state)
         return state._replace(fit=fit, mutable_state=mutable, rng_key=next_key), loss
@@ -195,7 +209,9 @@ class Program:
         return jax.tree.map(_strongly_typed, self._with_params(objective, state)), loss
 
     def _evaluate(self, state: NatGradState, inputs: Inputs) -> Array:
-        step = self._for_step(self._objective(inputs), state)[1]
+        return self._fitted_loss(self._for_step(self._objective(inputs), state)[1], state)
+
+    def _fitted_loss(self, step: StepObjective, state: NatGradState) -> Array:
         blocks, others = self.iteration.fitted(state.fit)
         return step.estimator.quick_loss(step.batch.take(blocks), others)
 

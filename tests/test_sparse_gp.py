@@ -12,6 +12,7 @@ import pytest
 from gp_problems import DUAL, INDUCING, NOISE, WHITENED, X, dataset, negative_elbo
 from gp_problems import quick_compilation as quick_compilation
 from numpyro.infer import Predictive
+from scipy.optimize import minimize
 
 from numpyro_natgrad import NatGradSVI
 from numpyro_natgrad.gp import SparseGP, autoguide, observe, projection
@@ -95,6 +96,27 @@ def test_one_step_is_exact_and_draws_and_predictions_agree(monkeypatch):
     data = svi.to_arviz(KEY, result, jnp.asarray(X), jnp.asarray(Y), num_samples=20, prior=True)
     expected = dist.Normal(data.posterior["f_at_y"].values, 0.1).log_prob(Y)
     np.testing.assert_allclose(data.log_likelihood["y"].values, expected, rtol=1e-9)
+
+
+def test_the_defaults_reach_the_collapsed_bound():
+    gp = SparseGP("f", rbf(), INDUCING)
+    svi = NatGradSVI(model_of(gp), gp.guide)
+    result = run(svi, 500)
+    assert svi.report(result).converged
+
+    @jax.jit
+    def collapsed(logs):
+        lengthscale, variance = jnp.exp(logs)
+        gram, cross = (
+            variance * jnp.exp(-(((INDUCING[:, None] - x) / lengthscale) ** 2) / 2)
+            for x in (INDUCING, X.T)
+        )
+        nystrom = cross.T @ jnp.linalg.solve(gram + 1e-6 * jnp.eye(20), cross)
+        evidence = dist.MultivariateNormal(0.0, nystrom + 0.01 * jnp.eye(200)).log_prob(Y)
+        return (variance + 1e-6 - jnp.diag(nystrom)).sum() / 0.02 - evidence
+
+    best = minimize(collapsed, np.zeros(2), method="Nelder-Mead").fun
+    assert result.losses[-1] == pytest.approx(best, abs=0.01)
 
 
 def test_a_diagonal_q_has_the_exact_means():

@@ -16,7 +16,7 @@ from numpyro_natgrad.geometry.product import Product
 # The line search compares losses on common random numbers, so a few directions are enough.
 SEARCH_DIRECTIONS = 4
 # Products with the mean's Hessian only precondition a step, so they need fewer still.
-HESSIAN_DIRECTIONS = 2
+HESSIAN_DIRECTIONS = 1
 # So many directions of the largest curvature are taken out of the sampling.
 STIFF_DIRECTIONS = 4
 # Along so many directions, those products are checked against the cubature.

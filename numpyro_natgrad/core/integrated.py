@@ -15,6 +15,7 @@ from numpyro_natgrad.core.estimators import (
     SEARCH_DIRECTIONS,
     Cubature,
     Estimate,
+    Estimator,
     differentiate,
     per_unit_weight,
     pull_back,
@@ -36,8 +37,6 @@ class Integrated:
     flags: tuple[bool, ...]
     probes: Probes | None  # over the remaining blocks, if there are any
     forward: bool = False
-    # Where flagged blocks go, under the dual method, when the Optax step moves the parameters.
-    carry: Callable[[Any, Any], Any] | None = None
 
     def estimate(self, q: Product, others: Any) -> Estimate:
         energy, own = self.energy_at(others), q.select(self.flags)
@@ -63,8 +62,6 @@ class Integrated:
         return Estimate(loss, slope, curvatures, is_finite_at_mean, *self._hessian(energy, q))
 
     def loss(self, q: Product, others: Any) -> Array:
-        if self.carry is not None:
-            q = q._replace(blocks=self.carry(q.blocks, others))
         return self._loss(self.probes, q, others)
 
     def quick_loss(self, q: Product, others: Any) -> Array:
@@ -143,3 +140,20 @@ class Integrated:
     def _merge(self, rest: Sequence[Any], own: Sequence[Any]) -> tuple[Any, ...]:
         sources = iter(rest), iter(own)
         return tuple(next(sources[flag]) for flag in self.flags)
+
+
+@dataclass(frozen=True)
+class Carried:
+    """The loss of a q that moves with the other parameters, from where they are in this step."""
+
+    estimator: Estimator
+    carry: Callable[[Any, Any], Any]  # (blocks, others) -> blocks
+
+    def estimate(self, q: Product, others: Any) -> Estimate:
+        return self.estimator.estimate(q, others)
+
+    def loss(self, q: Product, others: Any) -> Array:
+        return self.estimator.loss(q._replace(blocks=self.carry(q.blocks, others)), others)
+
+    def quick_loss(self, q: Product, others: Any) -> Array:
+        return self.estimator.quick_loss(q._replace(blocks=self.carry(q.blocks, others)), others)

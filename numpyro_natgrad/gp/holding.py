@@ -64,20 +64,25 @@ class HoldsSites:
     """
 
     def carry(self, q: Dense, old: Inducing, new: Inducing) -> Dense:
-        # Hold q(u − μ), then take a natural step of size 1 on the change in the prior's energy.
-        held = HoldsValues().carry(q, old._replace(mean=new.mean), new)
-        change = linalg.symmetrise((held.root - q.root).mT @ (held.root + q.root))
-        root = linalg.root_from_precision(linalg.identity_like(change) + change)
-        slope = held.pull(held.mean) - q.pull(q.mean)
-        shift = linalg.times(root, linalg.times(root.mT, slope))
-        followed = Dense(held.mean - held.colour(shift), held.root @ root)
-        # Indefinite sites can leave the cone under the new prior.
-        return choose(all_finite(followed), followed, q)
+        return follow_prior(q, old._replace(mean=new.mean), new)
 
     def gradient(self, at: Stance) -> tuple[Array, Array]:
         spread = at.excess @ (at.curvature + linalg.identity_like(at.curvature)) @ at.excess
         pull = at.excess @ (at.slope + at.mean) + at.mean / 2
         return jnp.zeros_like(at.mean), linalg.symmetrise(spread / 2 + jnp.outer(pull, at.mean))
+
+
+def follow_prior(q: Dense, old: Inducing, new: Inducing) -> Dense:
+    """q over the new prior's v, with the same sites over u."""
+    # Hold q(u), then take a natural step of size 1 on the change in the prior's energy.
+    held = HoldsValues().carry(q, old, new)
+    change = linalg.symmetrise((held.root - q.root).mT @ (held.root + q.root))
+    root = linalg.root_from_precision(linalg.identity_like(change) + change)
+    slope = held.pull(held.mean) - q.pull(q.mean)
+    shift = linalg.times(root, linalg.times(root.mT, slope))
+    followed = Dense(held.mean - held.colour(shift), held.root @ root)
+    # Indefinite sites can leave the cone under the new prior.
+    return choose(all_finite(followed), followed, q)
 
 
 def from_sites(vector: Array, matrix: Array, prior: Inducing) -> Dense:

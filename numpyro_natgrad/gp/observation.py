@@ -11,8 +11,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from scipy.special import ndtri
-from scipy.stats import qmc
+from scipy.special import ndtri  # type: ignore[import-untyped]
+from scipy.stats import qmc  # type: ignore[import-untyped]
 
 # Gauss-Hermite nodes along each axis, by the number of GP values in a row. The first is GPJax's.
 NODES = {1: 20, 2: 10, 3: 6, 4: 4}

@@ -1,5 +1,6 @@
 """`SparseGP`: a Gaussian process as one term of a NumPyro model."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from numpyro import handlers
 from numpyro_natgrad.geometry import Dense, Diagonal
 from numpyro_natgrad.gp import projection
 from numpyro_natgrad.gp.guides import InducingGuide
-from numpyro_natgrad.gp.holding import HoldsSites
+from numpyro_natgrad.gp.holding import follow_prior
 from numpyro_natgrad.gp.hyperparameters import (
     Hyperparameter,
     find_hyperparameters,
@@ -55,7 +56,7 @@ class SparseGP:
     ) -> None:
         self.name, self.prior, self.priors = name, prior, dict(priors or {})
         self.inducing_inputs = _as_rows(inducing_inputs)
-        if not len(self.inducing_inputs) or not np.isfinite(self.inducing_inputs).all():
+        if not len(self.inducing_inputs) or not jnp.isfinite(self.inducing_inputs).all():
             raise ValueError(f"The inducing inputs of '{name}' must be finite, and at least one.")
         self._free = find_hyperparameters(prior)
         if learn_inducing:
@@ -96,7 +97,7 @@ class SparseGP:
                 f"params has no value for {missing}. For hyperparameters with priors, pass "
                 "params | guide.median(params), or a draw in place of the median."
             )
-        inputs, size = np.asarray(inputs), projection.chunk_rows(np.prod(self.guide.shape))
+        inputs, size = np.asarray(inputs), projection.chunk_rows(math.prod(self.guide.shape))
         fitted = self._read(params), self.guide.gaussian(params)
         parts = [
             jax.device_get(self._predict(*fitted, inputs[start : start + size]))
@@ -106,18 +107,22 @@ class SparseGP:
         return mean, variance
 
     @property
+    def is_learnt(self) -> bool:
+        return len(self._free) > len(self.priors)
+
+    @property
     def obstacle(self) -> str | None:
         """Why q cannot follow the prior under the dual method."""
         if self.priors:
             return "its prior depends on another latent"
-        if not self._free:
+        if not self.is_learnt:
             return "its prior has no learnable parameter"
         return "a diagonal q cannot follow a correlated prior" if self.guide.diagonal else None
 
     def carry(self, q: Dense, old: Mapping[str, Any], new: Mapping[str, Any]) -> Dense:
         """q with the same sites under the new parameters."""
         priors = [Inducing.of(*self._build(self._read(params))) for params in (old, new)]
-        rows = jax.vmap(lambda row: HoldsSites().carry(row, *priors))(
+        rows = jax.vmap(lambda row: follow_prior(row, *priors))(
             Dense(q.mean[:, None], q.root[:, None])
         )
         return Dense(rows.mean[:, 0], rows.root[:, 0])

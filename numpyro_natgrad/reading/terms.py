@@ -15,6 +15,10 @@ GAUSSIAN = "natgrad_gaussian"
 
 class Term(Protocol):
     @property
+    def is_learnt(self) -> bool:
+        """Whether the prior has parameters."""
+
+    @property
     def obstacle(self) -> str | None:
         """Why q cannot follow the prior under the dual method."""
 
