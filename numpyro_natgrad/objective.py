@@ -51,6 +51,7 @@ class Objective:
     inputs: Inputs
     step_size: float  # the largest that will be taken
     forward: bool
+    has_masked: bool = False  # whether the model masks a latent site
 
     @cached_property
     def transforms(self) -> dict[str, Any]:
@@ -111,13 +112,13 @@ class Objective:
         result = loss.loss_with_mutable_state(key, params, model, guide, *args, **kwargs)
         return result["loss"], result["mutable_state"]
 
-    def anchor_energy(self, blocks: tuple[Block, ...], point: Any, rows: Rows) -> Array:
-        """The energy of (draw, others), with any other randomness held fixed."""
+    def anchor_energy(self, key: Array, blocks: tuple[Block, ...], point: Any, rows: Rows) -> Array:
+        """The energy of (draw, others)."""
         draws = Product(blocks, ()).split(point[0])
         params = self.params(blocks, point[1])
         # q's spread changes while the anchor stays, so integrated blocks have none here.
         points = [jax.tree.map(jnp.zeros_like, b) for b in blocks] if self.binding.terms else ()
-        return self.evaluate(self.loss, jax.random.key(0), params, None, rows, draws, points)[0]
+        return self.evaluate(self.loss, key, params, None, rows, draws, points)[0]
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class StepObjective:
         q = self.batch.take(self.blocks)
         correction = None
         if self.anchor is not None:
-            row_energy = partial(objective.anchor_energy, self.blocks)
+            row_energy = partial(objective.anchor_energy, self.key, self.blocks)
             correction = self.anchor.correction(row_energy, self.rows, objective.forward)
 
         def energy(draw: Array, context: tuple[Any, Any], draws: Any = None) -> Array:
@@ -160,7 +161,8 @@ class StepObjective:
         if objective.binding.terms:
             return self._integrated(q, energy)
         # `jit` keeps the trace, so that the model's Python code runs once however often it is used.
-        cubature = Cubature(jax.jit(energy, inline=True), self._probes(q), objective.forward)
+        traced = jax.jit(energy, inline=True)
+        cubature = Cubature(traced, self._probes(q), objective.forward, objective.has_masked)
         if type(loss) in EXPECTATIONS:
             return cubature
         keys = jax.random.split(self.key, LOSS_SAMPLES)
@@ -193,7 +195,7 @@ class StepObjective:
     def loss_at_mean(self) -> Array:
         q = self.batch.take(self.blocks)
         elbo, draws = self.objective.elbo, q.split(q.mean())
-        return self._evaluate(elbo, self.key, (q.blocks, self.others), draws)[0]
+        return self._evaluate(elbo, self.key, (q.blocks, self.others), draws)[0] - q.entropy()
 
     def _probes(self, q: Product) -> Probes:
         count = count_directions(q.dim, q.width, self.objective.step_size)

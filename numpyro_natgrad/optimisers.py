@@ -18,8 +18,8 @@ from numpyro_natgrad.core.whitening import MAX_WHITENED
 
 Schedule = Callable[[Array], Array]
 
-# Enough updates for a warm-up from zero to show that it moves.
-TRIAL_UPDATES = 3
+# Enough updates for an optimiser that starts late, or accumulates, to show that it moves.
+TRIAL_UPDATES = 10_000
 
 
 def as_numpyro_optimiser(optim: Any) -> Any:
@@ -72,22 +72,28 @@ def _tiny(params: Mapping[str, Any], value: float) -> dict[str, Any]:
 
 
 def frozen_parameters(optim: Any, params: Mapping[str, Any]) -> list[str]:
-    """The parameters that `optim` singles out to leave as they are, while it moves others."""
+    """The parameters that `optim` leaves as they are, whatever their gradient."""
     if optim is None or isinstance(optim, Minimize):
         return []
-    start = _tiny(params, 0.0)
+
+    def moves(state: Any) -> dict[str, Array]:
+        ended = optim.get_params(state)
+        leaves = {name: jax.tree.leaves(value) for name, value in ended.items()}
+        return {name: jnp.array([leaf.any() for leaf in leaves[name]]).any() for name in leaves}
 
     @jax.jit
-    def trial(gradient: dict[str, Any]) -> dict[str, Any]:
-        state = optim.init(start)
-        for _ in range(TRIAL_UPDATES):
-            state = optim.update(gradient, state, value=jnp.ones(()))
-        return optim.get_params(state)
+    def trial(start: dict[str, Any], gradient: dict[str, Any]) -> dict[str, Array]:
+        def update(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            return carry[0] + 1, optim.update(gradient, carry[1], value=jnp.ones(()))
+
+        def is_open(carry: tuple[Array, Any]) -> Array:
+            return (carry[0] < TRIAL_UPDATES) & ~jnp.array(list(moves(carry[1]).values())).all()
+
+        return moves(jax.lax.while_loop(is_open, update, (jnp.array(0), optim.init(start)))[1])
 
     with jax.core.eval_context():
-        ended = jax.device_get(trial(_tiny(params, 1.0)))
-    still = [name for name, value in ended.items() if not any(map(np.any, jax.tree.leaves(value)))]
-    return still if len(still) < len(params) else []
+        moved = jax.device_get(trial(_tiny(params, 0.0), _tiny(params, 1.0)))
+    return [name for name in params if not moved[name]]
 
 
 def as_schedule(natgrad_lr: float | Schedule | None) -> Schedule | None:

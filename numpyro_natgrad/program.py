@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import ELBO
 
+from numpyro_natgrad.core.batching import footprint
 from numpyro_natgrad.core.default_optimiser import for_many_parameters
 from numpyro_natgrad.core.integrated import Carried
 from numpyro_natgrad.core.iteration import Iteration
-from numpyro_natgrad.core.loop import Pace, recorded, take_steps
+from numpyro_natgrad.core.loop import HISTORY_SHAPE, Pace, recorded, take_steps
 from numpyro_natgrad.core.natural import NaturalStep
 from numpyro_natgrad.core.rules import Rule
-from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.objective import EXPECTATIONS, Objective, StepObjective
 from numpyro_natgrad.optimisers import (
@@ -27,8 +27,10 @@ from numpyro_natgrad.optimisers import (
 )
 from numpyro_natgrad.reading import Following, find_following, read_guide
 from numpyro_natgrad.startup import Inputs, StartError, initial_values
+from numpyro_natgrad.startup.site_checks import FindMaskedLatents
 from numpyro_natgrad.state import NatGradState, Roles
 from numpyro_natgrad.subsampling import Anchor, FindPlates
+from numpyro_natgrad.trees import all_finite, choose
 
 # The anchor moves to the average when that spans this many steps, or twice, or four times as many.
 FIRST_ANCHOR = 8
@@ -51,20 +53,22 @@ class Settings:
 class Program:
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.settings = settings
-        finder = FindPlates()
+        finder, masks = FindPlates(), FindMaskedLatents()
 
         def survey(inputs: Inputs) -> tuple[Any, Any]:
-            with finder:
+            with finder, masks:
                 start = self._start(jax.random.key(0), inputs, None)
             return start.params, start.mutable_state
 
         params, mutable = jax.eval_shape(survey, inputs)
         frozen = frozen_parameters(settings.optim, params)
-        excluded = {name: f"optim freezes {name!r}" for name in frozen}
+        # An optimiser that moves nothing singles nothing out.
+        singled_out = frozen if len(frozen) < len(params) else []
+        excluded = {name: f"optim freezes {name!r}" for name in singled_out}
         self.binding = read_guide(
             settings.guide, params, inputs.args, inputs.kwargs, excluded=excluded
         )
-        self.plates = tuple(finder.plates.values())
+        self.plates, self.has_masked = tuple(finder.plates.values()), masks.found
         self._refuse_what_cannot_work(mutable)
         following = self._find_following(params, inputs) if settings.is_dual else None
         self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()), following)
@@ -79,13 +83,19 @@ class Program:
             optim = as_numpyro_optimiser(for_many_parameters())
         self.carries = (settings.is_dual or optim is None) and any(not t.obstacle for t in terms)
         optim = optimiser_for(optim, params, self.binding.natural)
-        self.iteration = Iteration(natural, optim, settings.schedule, whitens=True)
+        frozen_others = tuple(name for name in frozen if name in self.binding.reasons)
+        self.iteration = Iteration(
+            natural, optim, settings.schedule, whitens=True, frozen=frozen_others
+        )
+        # Mutable state, such as a running mean, settles at a pace of its own.
+        self.stops_early = self.iteration.stops_early and mutable is None
         self.has_anchor = (
             is_automatic
             and len(self.plates) == 1
             and not any(self.binding.local)
             and type(settings.loss) in EXPECTATIONS
             and mutable is None
+            and not self._has_other_randomness(params, inputs)
         )
 
         self.pace = Pace()
@@ -113,6 +123,20 @@ class Program:
                 f"one particle, not {type(loss).__name__} with {loss.num_particles}."
             )
 
+    def _has_other_randomness(self, params: Mapping[str, Any], inputs: Inputs) -> bool:
+        """Whether anything is drawn besides the Gaussian sites and the rows, as in dropout.
+
+        Such noise belongs to a place in the batch and not to a row, so an anchor would be biased.
+        """
+
+        def energy(key: Array, fixed: tuple[Any, Inputs]) -> Array:
+            objective, blocks = self._objective(fixed[1]), self.binding.read(fixed[0])
+            others = {n: to.inv(fixed[0][n]) for n, to in objective.transforms.items()}
+            rows = {plate.name: jnp.arange(plate.batch) for plate in self.plates}
+            return objective.anchor_energy(key, blocks, (Product(blocks, ()).mean(), others), rows)
+
+        return footprint(energy, jax.random.key(0), (params, inputs))[1]
+
     def _find_following(self, params: Mapping[str, Any], inputs: Inputs) -> Following:
         if not self.binding.natural:
             return Following((), (), ())
@@ -130,6 +154,7 @@ class Program:
             inputs,
             settings.max_step_size,
             forward,
+            self.has_masked,
         )
         _ = objective.transforms
         return objective
@@ -141,7 +166,13 @@ class Program:
         fit = self.iteration.init(blocks, others)
         anchor = Anchor.unset((Product(blocks, ()).mean(), others)) if self.has_anchor else None
         state = NatGradState(
-            start.params, fit, start.mutable_state, start.rng_key, anchor, self.roles
+            start.params,
+            fit,
+            start.mutable_state,
+            start.rng_key,
+            anchor,
+            self.roles,
+            jnp.zeros(HISTORY_SHAPE),
         )
         return jax.tree.map(_strongly_typed, state)
 
@@ -190,7 +221,7 @@ class Program:
         moves = (count >= FIRST_ANCHOR) & (count & (count - 1) == 0) & (natural.misses == 0)
         blocks, others = self.iteration.fitted(state.fit)
         point = choose(moves, (Product(blocks, ()).mean(), others), anchor.point)
-        energy = partial(objective.anchor_energy, natural.blocks)
+        energy = partial(objective.anchor_energy, state.rng_key, natural.blocks)
         anchor = jax.lax.cond(
             moves | (anchor.is_set & ~anchor.is_current),
             lambda: Anchor.at(point, energy, self.plates[0], objective.forward),
@@ -227,7 +258,7 @@ class Program:
 
         def is_over(state: NatGradState) -> Array:
             progress = state.fit.progress
-            return self.iteration.stops_early & (progress.is_converged | progress.is_hopeless)
+            return self.stops_early & (progress.is_converged | progress.is_hopeless)
 
         def step(state: NatGradState) -> tuple[NatGradState, Array]:
             state, loss = self._anchored_step(objective, state)

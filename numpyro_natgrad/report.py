@@ -92,6 +92,12 @@ def _advise(state: NatGradState) -> str:
     if progress.imprecise > 0:
         cause = "The guide is narrower in some direction than rounding can resolve, so "
         return cause + (float64 if is_single else improper)
+    if progress.skipped > progress.steps / 10:
+        cause = "The loss is often not finite at the guide's draws. Look for a support that "
+        return (
+            cause
+            + f"depends on another latent site. Failing that, {float64 if is_single else improper}"
+        )
     if progress.optax_gap > progress.gap / 2:
         advice = "The Optax parameters have not settled: take more steps, or change optim."
     else:

@@ -7,7 +7,6 @@ import jax
 from jax import Array
 
 from numpyro_natgrad.core.iteration import Fit
-from numpyro_natgrad.core.loop import EMPTY_HISTORY
 from numpyro_natgrad.reading import Following
 from numpyro_natgrad.subsampling import Anchor
 
@@ -31,7 +30,7 @@ class NatGradState(NamedTuple):
     rng_key: Array
     anchor: Anchor | None
     roles: Roles
-    history: Any = EMPTY_HISTORY  # of the steps that `run` took
+    history: Array  # of the steps that `run` took
 
     @property
     def optim_state(self) -> Any:

@@ -11,7 +11,7 @@ from jax import Array
 from numpyro.primitives import Messenger
 
 from numpyro_natgrad.core.estimators import differentiate
-from numpyro_natgrad.core.trees import dot
+from numpyro_natgrad.trees import dot
 
 
 class Plate(NamedTuple):
@@ -88,7 +88,7 @@ class Anchor(NamedTuple):
 
         zero = jnp.zeros(()), jax.tree.map(jnp.zeros_like, point)
         total, _ = jax.lax.scan(add, zero, (jnp.arange(count + 1), jnp.asarray(weights, float)))
-        return cls(point, *total, jnp.array(True), jnp.array(True))
+        return cls(point, total[0], total[1], jnp.array(True), jnp.array(True))
 
     def correction(
         self, energy: RowEnergy, rows: Mapping[str, Array], forward: bool

@@ -23,6 +23,7 @@ from numpyro_natgrad.program_cache import ProgramCache
 from numpyro_natgrad.report import ConvergenceWarning, Report
 from numpyro_natgrad.startup import Inputs, StartError
 from numpyro_natgrad.startup.explain import explain_bad_start, find_fault
+from numpyro_natgrad.startup.inputs import is_numeric_list
 from numpyro_natgrad.state import NatGradState
 
 METHODS = ("salimbeni", "dual")
@@ -90,7 +91,7 @@ class NatGradSVI:
     ) -> NatGradState:
         """The initial state. `init_params` are constrained values that replace the defaults."""
         program, inputs = self._prepare(rng_key, args, kwargs, init_params)
-        state = program.init(rng_key, inputs, init_params and dict(init_params))
+        state = program.init(rng_key, inputs, _with_arrays(init_params))
         is_finite = program.is_finite_at_mean(state, inputs)
         if not isinstance(is_finite, Tracer) and not is_finite:
             self._raise_fault(state, inputs)
@@ -147,7 +148,7 @@ class NatGradSVI:
             raise ValueError("num_steps must be a positive integer.")
         if init_state is None:
             program, inputs = self._prepare(rng_key, args, kwargs, init_params)
-            start = program.init(rng_key, inputs, init_params and dict(init_params))
+            start = program.init(rng_key, inputs, _with_arrays(init_params))
         else:
             program, inputs = self._prepare_for(init_state, args, kwargs)
             start = program.resumed(init_state, init_state.fit.progress.is_converged)
@@ -157,13 +158,12 @@ class NatGradSVI:
         def advance(state: NatGradState, steps: int, capacity: int) -> tuple[NatGradState, Array]:
             return program.advance(state, inputs, steps, capacity, forward_mode_differentiation)
 
-        stops_early = program.iteration.stops_early
         state, losses = run_steps(
             advance,
             lambda state: state.fit.progress,
             start,
             num_steps,
-            stops_early,
+            program.stops_early,
             progress_bar,
             program.pace,
         )
@@ -250,12 +250,12 @@ class NatGradSVI:
     ) -> None:
         """Raise if the run never got going, or if it kept missing batches with a bad row."""
         before, after = start.fit.progress, end.fit.progress
-        if not np.asarray(after.not_finite):
+        if not np.asarray(after.skipped):
             return
         if after.not_finite == after.steps - before.steps:
             call = start.params, start.rng_key, inputs.args, inputs.kwargs
             raise StartError(explain_bad_start(self.model, self.guide, *call))
-        if program.plates:
+        if after.skipped == after.steps or (program.plates and after.not_finite):
             self._raise_fault(end, inputs)
 
     def _judged(
@@ -283,3 +283,10 @@ class NatGradSVI:
 
 def _state_of(result: SVIRunResult | NatGradState) -> NatGradState:
     return result if isinstance(result, NatGradState) else result.state
+
+
+def _with_arrays(init_params: Mapping | None) -> dict[str, Any] | None:
+    """Lists of numbers as arrays, which `jit` would otherwise take for pytrees."""
+    if init_params is None:
+        return None
+    return {k: np.asarray(v, float) if is_numeric_list(v) else v for k, v in init_params.items()}

@@ -2,11 +2,9 @@
 
 import equinox as eqx
 import gpjax as gpx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-import pytest
 
 PLAIN = gpx.variational_families.VariationalGaussian
 WHITENED = gpx.variational_families.WhitenedVariationalGaussian
@@ -35,11 +33,3 @@ def negative_elbo(model, data):
 
 
 loss_of = eqx.filter_jit(negative_elbo)
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """These problems are so small that compiling is nearly all of their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

@@ -16,7 +16,7 @@ from numpyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNorma
 
 from numpyro_natgrad import NatGradSVI
 from numpyro_natgrad.core.iteration import Progress
-from numpyro_natgrad.core.loop import EMPTY_HISTORY, recorded
+from numpyro_natgrad.core.loop import HISTORY_SHAPE, recorded
 
 matplotlib.use("Agg")
 
@@ -157,7 +157,7 @@ def test_a_long_history_is_thinned_in_order_and_keeps_its_end():
     def add(history, step):
         return recorded(history, Progress.start()._replace(steps=step), 0.0), None
 
-    history = jax.lax.scan(add, EMPTY_HISTORY, np.append(np.arange(1, 5001), 10**8))[0]
+    history = jax.lax.scan(add, np.zeros(HISTORY_SHAPE), np.append(np.arange(1, 5001), 10**8))[0]
     steps = np.trim_zeros(np.asarray(history[:-1, 0]))
     assert (np.diff(steps) > 0).all() and steps[-1] == 5000 and history[-1, 0] == 10**8
 

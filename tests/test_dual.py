@@ -23,16 +23,6 @@ THETA = np.array([0.4, -0.2])
 RATE = 0.05
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """These fits take a few steps each, so nearly all of their time is the compiler's."""
-    name = "jax_disable_most_optimizations"
-    before = jax.config.values[name]
-    jax.config.update(name, True)
-    yield
-    jax.config.update(name, before)
-
-
 def kernel(theta, size):
     distances = np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
     return jnp.exp(theta[1] - distances * jnp.exp(theta[0]))

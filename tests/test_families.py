@@ -111,7 +111,7 @@ def test_a_hand_written_guide_reaches_the_optimum_found_by_quadrature():
     def loss(x):
         (m, n), (s, t) = x[:2], np.exp(x[2:])
         absolute = dist.FoldedDistribution(dist.Normal(n, t))
-        grid = np.linspace(0, 12, 4001)
+        grid = np.linspace(1e-9, 12, 4001)
         mean_absolute = np.trapezoid(grid * np.exp(absolute.log_prob(grid)), grid)
         rate = np.exp(m + s**2 / 2)
         energy = rate - 2 * m + mean_absolute + 5 * rate * np.exp(n + t**2 / 2) - 4 * (m + n)
@@ -252,3 +252,36 @@ def test_float32_converges_or_asks_for_float64():
         with pytest.warns(ConvergenceWarning, match="float64 is needed"):
             result = svi.run(KEY, 1000, x, y + 1e6, progress_bar=False)
         assert all(np.isfinite(value).all() for value in result.params.values())
+
+
+@pytest.mark.parametrize("family", [autoguide.AutoMultivariateNormal, autoguide.AutoNormal])
+def test_latents_that_only_the_model_masks_do_not_spoil_the_rest(family):
+    y, kept = np.array([1.0, np.nan, 3.0]), np.array([True, False, True])
+
+    def model():
+        with numpyro.plate("rows", 3), handlers.mask(mask=kept):
+            numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Normal(0, 1)), 0.5), obs=y)
+
+    guide = family(model)
+    params, report = fit(model, guide)
+    low, middle = guide.quantiles(params, [0.158655, 0.5])["z"]
+    assert report.converged and np.isfinite(middle).all()
+    np.testing.assert_allclose(middle[kept], [0.8, 2.4], atol=0.01)
+    np.testing.assert_allclose((middle - low)[kept], 0.2**0.5, rtol=0.02)
+
+
+def test_a_group_scale_does_not_collapse_on_the_way():
+    rng = np.random.default_rng(0)
+    group = rng.integers(300, size=6000)
+    y = 40 + rng.normal(0, 0.3, 300)[group] + rng.standard_normal(6000)
+
+    def model():
+        centre = numpyro.sample("centre", dist.Normal(0, 100))
+        spread, noise = numpyro.sample("scales", dist.HalfNormal(5).expand([2]).to_event(1))
+        effects = numpyro.sample("effects", dist.Normal(centre, spread).expand([300]).to_event(1))
+        numpyro.sample("y", dist.Normal(effects[group], noise), obs=y)
+
+    svi = NatGradSVI(model, autoguide.AutoNormal(model))
+    for seed in range(4):
+        result = svi.run(jax.random.key(seed), 5000, progress_bar=False)
+        np.testing.assert_allclose(svi.guide.median(result.params)["scales"], [0.3, 1], rtol=0.15)

@@ -13,7 +13,6 @@ import optax
 import paramax
 import pytest
 from gp_problems import DUAL, NOISE, PLAIN, WHITENED, X, dataset, frozen, loss_of, negative_elbo
-from gp_problems import quick_compilation as quick_compilation
 
 from numpyro_natgrad.gp import fit_natgrads, program, projection
 from numpyro_natgrad.gp.signatures import signature

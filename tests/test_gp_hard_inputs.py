@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import pytest
 from gp_problems import DUAL, INDUCING, NOISE, PLAIN, WHITENED, X, dataset, frozen, loss_of
-from gp_problems import quick_compilation as quick_compilation
 
 from numpyro_natgrad.gp import fit_natgrads
 

@@ -116,3 +116,17 @@ def test_local_and_global_latents_together(rows, batch):
         for part in ("loc", "scale")
     )
     assert report.converged and mean_field_gap(mean, scale, exact) < max(0.05, 0.001 * rows)
+
+
+def test_other_noise_in_a_batch_rules_the_anchor_out(subsampled):
+    def model(x, y):
+        w = numpyro.sample("w", dist.Normal(0, 10))
+        with numpyro.plate("rows", len(x), subsample_size=50) as rows:
+            kept = jax.random.bernoulli(numpyro.prng_key(), 0.9, rows.shape)
+            numpyro.sample("y", dist.Normal(w * x[rows] * kept, 1), obs=y[rows])
+
+    def guide(x, y):
+        numpyro.sample("w", dist.Normal(numpyro.param("m", 0.0), jnp.exp(numpyro.param("s", 0.0))))
+
+    assert subsampled.init(KEY, X, Y).anchor is not None
+    assert NatGradSVI(model, guide).init(KEY, X, Y).anchor is None

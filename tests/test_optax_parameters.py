@@ -157,3 +157,21 @@ def test_a_network_and_mutable_state():
     hidden = features.apply({"params": result.params["net$params"]}, X[:, None])
     assert np.abs(hidden @ result.params["loc"] - target).max() < 0.1
     assert result.state.mutable_state["calls"]["count"] == 1 + svi.report(result).steps
+
+
+@pytest.mark.parametrize(
+    "optim",
+    [optax.MultiSteps(optax.adam(0.05), 64), optax.adam(optax.cosine_decay_schedule(1e-3, 20))],
+    ids=["accumulating", "decayed"],
+)
+def test_an_optimiser_that_pauses_is_not_taken_for_settled(optim):
+    optim = optax.GradientTransformation(optim.init, optim.update)
+    with pytest.warns(ConvergenceWarning, match="Optax parameters"):
+        fit(empirical_bayes, AutoNormal(empirical_bayes), X, Y, optim=optim, steps=200)
+
+
+def test_a_point_estimate_on_raw_data_converges_by_default():
+    x = 170 + 10 * X
+    params, report = fit(regression, AutoDelta(regression), x, Y, steps=300)
+    assert report.converged
+    np.testing.assert_allclose(params["w_auto_loc"], linear_posterior(design(x), Y)[0], rtol=1e-5)

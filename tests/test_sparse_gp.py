@@ -10,7 +10,6 @@ import optax
 import paramax
 import pytest
 from gp_problems import DUAL, INDUCING, NOISE, WHITENED, X, dataset, negative_elbo
-from gp_problems import quick_compilation as quick_compilation
 from numpyro.infer import Predictive
 from scipy.optimize import minimize
 

@@ -253,3 +253,24 @@ def test_importing_is_light_and_changes_no_setting():
         "assert not {'gpjax', 'arviz'} & set(sys.modules) and not jax.config.jax_enable_x64"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_init_params_may_be_lists_and_must_be_valid(svi):
+    state = svi.init(KEY, X, y=Y, init_params={"auto_loc": [1, 2]})
+    np.testing.assert_array_equal(svi.get_params(state)["auto_loc"], [1, 2])
+    with pytest.raises(ValueError, match="auto_scale_tril"):
+        svi.run(KEY, 100, X, y=Y, init_params={"auto_scale_tril": -np.eye(2)})
+
+
+def test_a_setting_that_the_model_closes_over_may_change():
+    settings = {"noise": 0.5}
+
+    def model():
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("z", dist.Normal()), settings["noise"]), obs=5
+        )
+
+    svi = NatGradSVI(model, AutoMultivariateNormal(model))
+    for settings["noise"] in (0.5, 2.0):
+        params = svi.run(KEY, 100, progress_bar=False).params
+        np.testing.assert_allclose(params["auto_loc"], 5 / (1 + settings["noise"] ** 2))

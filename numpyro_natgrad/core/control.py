@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_natgrad.core.trees import blend, dot
+from numpyro_natgrad.trees import blend, dot
 
 # Step t has weight t² in the average, which forgets the start and costs under twice the variance.
 AVERAGE_POWER = 2
@@ -59,7 +59,7 @@ class Tangent(NamedTuple):
 
 class Control(NamedTuple):
     step_size: Array
-    count: Array  # steps in the average
+    count: Array  # type: ignore[assignment]  # steps in the average
     noise_share: Array  # the sum of the average's squared weights
     last: Tangent
     average: Tangent

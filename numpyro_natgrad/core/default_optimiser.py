@@ -30,7 +30,7 @@ def for_many_parameters() -> optax.GradientTransformation:
 
 class NewtonState(NamedTuple):
     params: Any
-    count: Array
+    count: Array  # type: ignore[assignment]
     gain: Array
     size: Array
     agreement: Array

@@ -10,8 +10,8 @@ from jax import Array
 
 from numpyro_natgrad.core.batching import footprint, map_in_chunks
 from numpyro_natgrad.core.cubature import Probes
-from numpyro_natgrad.core.trees import choose
 from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.trees import choose
 
 # The line search compares losses on common random numbers, so a few directions are enough.
 SEARCH_DIRECTIONS = 4
@@ -85,6 +85,7 @@ class Cubature:
     energy: Callable[[Array, tuple[Any, Any]], Array]
     probes: Probes
     forward: bool = False
+    has_masked: bool = False  # whether a mask may hide some coordinates from the energy altogether
 
     def estimate(self, q: Product, others: Any) -> Estimate:
         share = per_unit_weight(q)
@@ -92,6 +93,9 @@ class Cubature:
         values, gradients = self._gradients(points, q, others)
         slope = q.pull(self.probes.mean(gradients)) * share
         odd, offsets = q.pull(self.probes.odd_part(gradients)) * share, self.probes.offsets
+        if self.has_masked:
+            # Entropy alone would widen such a coordinate for ever. This curvature leaves it be.
+            odd = jnp.where(gradients.any(0), odd, 2 * self.probes.weights[:, None] * offsets)
 
         few = self.probes.first(HESSIAN_DIRECTIONS)
         bases = few_of(points, self.probes, few)[1:]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.core.control import Control
-from numpyro_natgrad.core.trees import blend
 from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.trees import blend
 
 # The automatic step stops within this many nats, which is 0.14 sd were all of it in one mean,
 # plus the second figure for each dimension.
@@ -50,7 +50,7 @@ class Straying(NamedTuple):
         lag = jnp.where(control.count == 1, 0, self.lag) + size
         # The averaged gradient times the lag is the curvature times the mean's displacement.
         distance = lag * control.average.gradient @ (average.mean() - q.mean()) / 2
-        distance += sum(a.distance(b) for a, b in zip(average.blocks, q.blocks, strict=True))
+        distance += average.distance(q)
         distance = jnp.where(control.count == 1, control.mean_gain * lag**2, distance)
         means = blend(control.weight, (self.distance, self.squared_lag), (distance, lag**2))
         return Straying((1 - control.weight) * lag, *means)

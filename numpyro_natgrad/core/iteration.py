@@ -15,10 +15,10 @@ from numpyro_natgrad.core.dual import Prior, follower
 from numpyro_natgrad.core.estimators import Estimator, differentiate
 from numpyro_natgrad.core.natural import Batch, NaturalState, NaturalStep
 from numpyro_natgrad.core.settling import Settling
-from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.core.whitening import Whitening
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.trees import all_finite, choose
 
 # A run gives up after this many steps in a row that are skipped,
 MAX_MISSES = 50
@@ -68,6 +68,7 @@ class Iteration:
     schedule: Callable[[Array], Array] | None  # None for the automatic step size
     forward: bool = False
     whitens: bool = False  # whether to measure the Hessian of the other parameters, if they are few
+    frozen: tuple[str, ...] = ()  # the other parameters that `optim` never moves, by name
 
     @property
     def has_gaussians(self) -> bool:
@@ -76,6 +77,11 @@ class Iteration:
     @property
     def stops_early(self) -> bool:
         return self.has_gaussians and self.schedule is None
+
+    @property
+    def averages_others(self) -> bool:
+        """With no Gaussian, the iterates of an optimiser that was given are those of `SVI`."""
+        return self.stops_early if self.has_gaussians else isinstance(self.optim, DampedNewton)
 
     def init(self, blocks: tuple[Block, ...], others: Any) -> Fit:
         natural = self.natural.init(blocks) if blocks else None
@@ -86,11 +92,9 @@ class Iteration:
     def fitted(self, fit: Fit) -> tuple[tuple[Block, ...], Any]:
         """The blocks and the other parameters that the user gets."""
         others = self.optim.get_params(fit.optim_state)
-        if fit.natural is None:
-            return (), others
-        if self.stops_early:
+        if self.averages_others:
             others = choose(fit.settling.count > 1, fit.settling.params, others)
-        return self.natural.fitted(fit.natural), others
+        return () if fit.natural is None else self.natural.fitted(fit.natural), others
 
     def restarted(self, fit: Fit) -> Fit:
         """The same fit, with its verdict to be reached afresh."""
@@ -152,14 +156,17 @@ class Iteration:
                 natural = natural._replace(blocks=batch.put(blocks, q.blocks))
                 progress = progress._replace(stayed=last.stayed + has_stayed)
             is_skipped |= jnp.isnan(value)
-            gap = progress.gap + fit.settling.gap
+            # A loss that is scaled down as a whole is still judged in nats.
+            unit = jnp.max(jnp.asarray(q.spread(q.weights))) if blocks else jnp.ones(())
+            optax_gap = fit.settling.gap / jnp.where((unit > 0) & (unit < 1), unit, 1)
+            gap = progress.gap + optax_gap
             progress = progress._replace(
                 gap=gap,
-                optax_gap=fit.settling.gap,
+                optax_gap=optax_gap,
                 is_converged=progress.is_converged & fit.settling.is_known & (gap < tolerance),
             )
             if natural is None:
-                loss = value
+                loss = loss if self.averages_others else value
                 progress = progress._replace(not_finite=last.not_finite + is_skipped)
             else:
                 natural = self._in_step_with(natural, count)
@@ -206,7 +213,10 @@ class Iteration:
             value, optim_state = self.optim.minimise(loss, fit.optim_state)
         else:
             optim_state = self.optim.update(gradient, fit.optim_state, value=value)
-        settling = fit.settling.after_step(others, gradient, count, whitening)
+        free = gradient
+        if self.frozen:
+            free = free | {name: jax.tree.map(jnp.zeros_like, free[name]) for name in self.frozen}
+        settling = fit.settling.after_step(others, free, count, whitening, self.has_gaussians)
         is_sound = all_finite((value, gradient, self.optim.get_params(optim_state)))
         optim_state, settling = choose(
             is_sound, (optim_state, settling), (fit.optim_state, fit.settling)

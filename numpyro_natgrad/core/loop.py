@@ -22,7 +22,7 @@ SECONDS_PER_CALL = 0.2
 # A history holds each of the first steps, then as many for each factor of e in the step count.
 HISTORY_DENSITY = 64
 # Rows of (step, loss, step size, gap), where step 0 marks a free row. It lasts 3 million steps.
-EMPTY_HISTORY = np.zeros((12 * HISTORY_DENSITY, 4))
+HISTORY_SHAPE = (12 * HISTORY_DENSITY, 4)
 
 
 @dataclass
@@ -77,11 +77,11 @@ def run_steps(
     with ProgressBar(num_steps, progress_bar) as bar:
         while done < num_steps:
             started, steps = time.perf_counter(), min(pace.steps, num_steps - done)
-            new_state, latest = advance(state, steps, CAPACITY)
-            if isinstance(latest, jax.core.Tracer):  # Under `jit` or `vmap` the host sees nothing.
+            new_state, found = advance(state, steps, CAPACITY)
+            if isinstance(found, jax.core.Tracer):  # Under `jit` or `vmap` the host sees nothing.
                 return advance(state, num_steps, num_steps)
-            before, latest = np.asarray(progress_of(state).steps), np.asarray(latest)
-            state, progress = new_state, Progress(*map(np.asarray, progress_of(new_state)))
+            before, latest = np.asarray(progress_of(state).steps), np.asarray(found)
+            state, progress = new_state, jax.tree.map(np.asarray, progress_of(new_state))
             losses = np.empty(num_steps, latest.dtype) if losses is None else losses
             losses[done : done + steps] = latest[:steps]
             taken = int(progress.steps - before)

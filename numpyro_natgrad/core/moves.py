@@ -40,14 +40,16 @@ def stepped_precision(curvature: Array, size: Array) -> Array:
     return (1 - size) * linalg.identity_like(curvature) + size * curvature
 
 
-def default_move(slope: Array, curvature: Array, size: Array, clamp: Array) -> Move:
+def default_move(
+    slope: Array, curvature: Array, size: Array, clamp: Array, most: float = MAX_PRECISION
+) -> Move:
     """The textbook step P′ = I + αG, P′m′ = −αg; with `clamp`, P′ is kept within safe bounds."""
     precision = stepped_precision(curvature, size)
 
     def clamped() -> tuple[Array, Array]:
         values, vectors = linalg.eigh(precision)
         values = jnp.maximum(jnp.abs(values), MIN_PRECISION)
-        kept = jnp.minimum(values, MAX_PRECISION)
+        kept = jnp.minimum(values, most)
         # The mean moves by the whole curvature, however little the covariance may shrink. Far
         # softer directions wait: the stiff ones' gain would hide any harm done along them.
         values = jnp.maximum(values, values.max(-1, keepdims=True) / MAX_PRECISION)
@@ -56,7 +58,7 @@ def default_move(slope: Array, curvature: Array, size: Array, clamp: Array) -> M
 
     def is_outside() -> Array:
         margin = linalg.cholesky(precision - MIN_PRECISION * linalg.identity_like(precision))
-        return ~(jnp.isfinite(margin).all() & (jnp.abs(precision).sum(-1).max() < MAX_PRECISION))
+        return ~(jnp.isfinite(margin).all() & (jnp.abs(precision).sum(-1).max() < most))
 
     # An eigendecomposition costs ten factorisations, and is not needed near the optimum.
     needs_clamp = lax.cond(clamp, is_outside, lambda: jnp.array(False))

@@ -23,9 +23,9 @@ from numpyro_natgrad.core.estimators import Estimate, Estimator
 from numpyro_natgrad.core.preconditioner import Preconditioner
 from numpyro_natgrad.core.proposal import Proposal
 from numpyro_natgrad.core.rules import Rule
-from numpyro_natgrad.core.trees import all_finite, choose, dot
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product, by_row
+from numpyro_natgrad.trees import all_finite, choose, dot
 
 # No verdict rests on fewer gradients than this.
 MIN_AVERAGED = 4
@@ -190,12 +190,11 @@ class NaturalStep:
 
         shared, average = _unweighted(moved).select(self.shared), _unweighted(state.average)
         taken = jnp.where(found.is_accepted, found.share * size, 0)
-        pairs = zip(state.average, shared.blocks, strict=True)
         straying, average_blocks = choose(
             is_finite,
             (
                 state.straying.after_step(control, taken, shared, average),
-                tuple(a.averaged(b, control.weight) for a, b in pairs),
+                average.averaged(shared, control.weight).blocks,
             ),
             (state.straying, state.average),
         )

@@ -41,7 +41,7 @@ def solve_directly(hessian: Array, slope: Array, damping: Array) -> Solution:
 
 
 class _Iterate(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     solution: Array
     residual: Array
     search: Array

@@ -11,8 +11,8 @@ from numpyro_natgrad.core import newton
 from numpyro_natgrad.core.control import Control, average_weight
 from numpyro_natgrad.core.cubature import MAX_FRAME_DIM
 from numpyro_natgrad.core.estimators import Estimate
-from numpyro_natgrad.core.trees import blend
 from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.trees import blend
 
 # Damping falls by this factor after each step that is taken in full; by less after many setbacks.
 DAMPING_DECAY = 10.0

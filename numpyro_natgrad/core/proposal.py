@@ -24,6 +24,9 @@ STRETCH_SIZE = 0.7
 # Such a move must also gain this share of what its slope promises. One that leaps far onto a
 # plateau, like that of a saturated sigmoid, lowers the loss but never comes back.
 KEPT_PROMISE = 0.02
+# From few directions, one stiff coordinate's noise can shrink all the others. Group effects that
+# are too narrow pull their group's scale down with them, and both regrow very slowly.
+MAX_SAMPLED_PRECISION = 5.0
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Proposal:
             is_preconditioned = (is_local or not is_dense) and not self.is_textbook
             if self.rule is None:
                 mover = partial(default_move, size=share * size, clamp=clamp)
+                if is_preconditioned and estimate.hessian_factors is None:
+                    mover = partial(mover, clamp=jnp.array(True), most=MAX_SAMPLED_PRECISION)
                 # Where the curvature is large, a smaller size alone would not shorten the move.
                 moved = block.step(share * slope, curvature, mover, share * size)
             else:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.trees import all_finite, choose
 
 MAX_HALVINGS = 50
 # Far from the optimum the mean's move is doubled while the loss falls. Without that, an
@@ -36,7 +36,7 @@ def search(
     factor: float = 0.5,
     min_share: float = 0.5**MAX_HALVINGS,
 ) -> Search:
-    """Try `propose(share, clamp)` until its loss is under `worst_loss` of it and the share, then stretch it.
+    """Try `propose(share, clamp)` until its loss is under `worst_loss`, then stretch it.
 
     A failed step is first clamped, then shrunk by `factor` while its share is above `min_share`.
     One loop does all of it, so that the model is compiled into it once.

@@ -9,8 +9,8 @@ from jax import Array
 
 from numpyro_natgrad.core.control import average_weight
 from numpyro_natgrad.core.newton import min_damping
-from numpyro_natgrad.core.trees import all_finite, blend, choose
 from numpyro_natgrad.geometry import linalg
+from numpyro_natgrad.trees import all_finite, blend, choose
 
 MAX_WHITENED = 128
 # A Hessian costs one gradient for each parameter. Steps afford this many each, on average,
@@ -32,6 +32,10 @@ class Whitening(NamedTuple):
         if not 0 < size <= MAX_WHITENED:
             return None
         return cls(jnp.zeros((size, size)), jnp.zeros((size, size)), jnp.zeros(()), jnp.zeros(()))
+
+    def gain(self, gradient: Array) -> Array:
+        """The nats that a Newton step is predicted to gain."""
+        return ((gradient @ self.root) ** 2).sum() / 2
 
     def after_step(
         self, gradient: Callable[[Array], Array], at: Array, count: Array

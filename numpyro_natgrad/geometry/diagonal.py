@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.geometry import linalg
-from numpyro_natgrad.core.trees import blend
+from numpyro_natgrad.trees import blend
 
 
 class Diagonal(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_natgrad.geometry import linalg
-from numpyro_natgrad.core.trees import blend
+from numpyro_natgrad.trees import blend
 
 # A column of zeros has no direction and no gradient, so every column keeps this much variance.
 MIN_COLUMN_VARIANCE = 1e-4

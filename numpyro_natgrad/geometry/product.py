@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +56,8 @@ class Product(NamedTuple):
 
     def select(self, flags: Sequence[bool]) -> "Product":
         """The flagged blocks alone."""
-        return Product(*(tuple(itertools.compress(field, flags)) for field in self))
+        blocks = tuple(itertools.compress(self.blocks, flags))
+        return Product(blocks, tuple(itertools.compress(self.weights, flags)))
 
     def coordinates(self, flags: Sequence[bool]) -> np.ndarray | slice:
         """Where the flagged blocks lie in a flat vector."""
@@ -89,6 +90,14 @@ class Product(NamedTuple):
             return values[0]
         pairs = zip(values, self.blocks, strict=True)
         return self.join([jnp.broadcast_to(by_row(v, b.mean), b.mean.shape) for v, b in pairs])
+
+    def distance(self, other: "Product") -> Array:
+        pairs: Any = zip(self.blocks, other.blocks, strict=True)
+        return sum((a.distance(b) for a, b in pairs), jnp.zeros(()))
+
+    def averaged(self, other: "Product", weight: Array) -> "Product":
+        pairs: Any = zip(self.blocks, other.blocks, strict=True)
+        return self._replace(blocks=tuple(a.averaged(b, weight) for a, b in pairs))
 
     def entropy(self) -> Array:
         total = jnp.zeros(())

@@ -10,13 +10,13 @@ from gpjax.parameters import val
 from jax import Array, lax
 
 from numpyro_natgrad.core.estimators import Estimate, pull_back
-from numpyro_natgrad.core.trees import dot
 from numpyro_natgrad.geometry import Dense, linalg
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.gp import projection
 from numpyro_natgrad.gp.families import Family, combine, inducing_prior
 from numpyro_natgrad.gp.holding import Holding, Stance
 from numpyro_natgrad.gp.projection import Inducing, Projection
+from numpyro_natgrad.trees import dot
 
 
 class BatchLoss(ABC):

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry import Dense, linalg
 from numpyro_natgrad.gp.projection import Inducing
+from numpyro_natgrad.trees import all_finite, choose
 
 
 class Stance(NamedTuple):

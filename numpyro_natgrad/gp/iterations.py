@@ -14,10 +14,10 @@ from numpyro_natgrad.core.natural import Batch
 from numpyro_natgrad.core.proposal import WORSE_NATS, WORSE_NATS_PER_DIM, Proposal
 from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.search import search
-from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.gp.estimators import BatchLoss, only_block, predicted_gain
+from numpyro_natgrad.trees import all_finite, choose
 
 # The loss has no noise, so rises that recur are a cycle. Each one divides the next one's allowance,
 ALLOWANCE_DECAY = 2.0

@@ -8,9 +8,9 @@ from jax import Array, lax
 from numpyro_natgrad.core.natural import RETREAT
 from numpyro_natgrad.core.proposal import WORSE_NATS
 from numpyro_natgrad.core.rules import Backoff
-from numpyro_natgrad.core.trees import all_finite, choose
 from numpyro_natgrad.geometry import Dense
 from numpyro_natgrad.gp.estimators import BatchLoss, predicted_gain
+from numpyro_natgrad.trees import all_finite, choose
 
 # Above this prior variance, quadrature nodes can be further apart than a likelihood is wide.
 WIDE_VARIANCE = 100.0

@@ -47,6 +47,9 @@ def _fingerprint(value: Any) -> Hashable:
         return scalar_key(value)
     if isinstance(value, np.ndarray):
         return Identity(value), value.flat[:: value.size // _ENTRIES_SAMPLED + 1].tobytes()
+    if _is_table(value):
+        sample = value.iloc[:: len(value) // _ENTRIES_SAMPLED + 1].to_numpy()
+        return Identity(value), str(sample.tolist())
     return Identity(value)
 
 
@@ -83,9 +86,15 @@ def _referents(value: Any, expanded: set[int]) -> Iterator[Any]:
         if isinstance(value, AutoGuideList):
             yield from value
     else:
-        # Arrays only: a counter or a log that the model itself updates is not data.
+        # No integers or lists: a counter or a log that the model itself updates is not data.
         members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        yield from (member for member in members.values() if hasattr(type(member), "shape"))
+        for member in () if _is_table(value) else members.values():
+            if hasattr(type(member), "shape") or isinstance(member, (float, str, bool, dict)):
+                yield member
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(type(value), "iloc")
 
 
 @lru_cache(maxsize=1024)

@@ -135,3 +135,15 @@ class RefuseHugeMatrices(Messenger):
                 f"is {MAX_DENSE_DIM:,} × {MAX_DENSE_DIM:,} entries. Use AutoNormal or "
                 "AutoLowRankMultivariateNormal, whose memory is linear in the dimension."
             )
+
+
+class FindMaskedLatents(Messenger):
+    """Notes whether a latent site is masked, as with padded data or `obs_mask`."""
+
+    found = False
+
+    def postprocess_message(self, site: Site) -> None:
+        fn = site["fn"] if is_latent(site) else None
+        while isinstance(fn, (dist.ExpandedDistribution, dist.Independent)):
+            fn = fn.base_dist
+        self.found |= isinstance(fn, dist.MaskedDistribution)
