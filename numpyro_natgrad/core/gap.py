@@ -24,6 +24,9 @@ FIXED_STEP_TOLERANCE = 0.1
 FIXED_STEP_TOLERANCE_PER_DIM = 0.002
 # The slowest direction is taken to close at least this share of its distance in a full step.
 SLOWEST_RATE = 0.02
+# Without correlations to carry it, a group's scale closes about one part in the number of groups.
+# Past this many, allowing for that would cost more steps than the tolerance, which grows, needs.
+MOST_GROUPS = 200
 # However large the total tolerance, no single variance may be off by more than this share.
 WORST_VARIANCE_ERROR = 0.25
 
@@ -56,10 +59,11 @@ class Straying(NamedTuple):
         return Straying((1 - control.weight) * lag, *means)
 
 
-def gaussian_gap(control: Control, straying: Straying, is_averaged: bool) -> Array:
+def gaussian_gap(control: Control, straying: Straying, q: Product, is_averaged: bool) -> Array:
     """The gap of the average, or else of the iterate itself."""
     # Over a long lag this is the progress made during it, or twice the noise in the average.
-    payback = jnp.maximum(1 / SLOWEST_RATE, 2 * straying.lag)
+    groups = 0 if q.is_one_dense else min(q.dim, MOST_GROUPS)
+    payback = jnp.maximum(max(1 / SLOWEST_RATE, groups), 2 * straying.lag)
     distance = jnp.abs(straying.distance)
     speed = jnp.where(straying.squared_lag > 0, distance / straying.squared_lag, 0)
     jitter = 0 if is_averaged else distance

@@ -198,7 +198,7 @@ class NaturalStep:
             ),
             (state.straying, state.average),
         )
-        remaining = gap.gaussian_gap(control, straying, self.is_automatic)
+        remaining = gap.gaussian_gap(control, straying, shared, self.is_automatic)
         remaining += local_size * control.local_gain / 2
         rounding = gap.rounding_gap(_unweighted(moved))
         is_close = (remaining + rounding < tolerance) & (rounds >= 1)

@@ -39,7 +39,7 @@ def to_arviz(
         import arviz
         import xarray
     except ImportError as error:
-        raise ImportError("to_arviz needs ArviZ: pip install 'numpyro-natgrad[arviz]'") from error
+        raise ImportError("to_arviz needs ArviZ, which the extra 'arviz' installs.") from error
 
     draws = _resampled(fitted, key, count) if correction == "importance" else np.arange(count)
     root = response_root(fitted) if correction == "linear_response" else None
