@@ -175,3 +175,23 @@ def test_a_point_estimate_on_raw_data_converges_by_default():
     params, report = fit(regression, AutoDelta(regression), x, Y, steps=300)
     assert report.converged
     np.testing.assert_allclose(params["w_auto_loc"], linear_posterior(design(x), Y)[0], rtol=1e-5)
+
+
+def test_the_default_optimiser_fits_a_non_centred_model():
+    rng = np.random.default_rng(3)
+    group = rng.integers(20, size=400)
+    y = 300 + 40 * rng.standard_normal(20)[group] + 10 * rng.standard_normal(400)
+
+    def model():
+        spread, noise = numpyro.param("scales", jnp.ones(2), constraint=POSITIVE)
+        effects = numpyro.sample("effects", dist.Normal(0, 1).expand([20]).to_event(1))
+        mean = numpyro.param("centre", 0.0) + spread * effects[group]
+        numpyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+    def loss(x):
+        covariance = x[1] ** 2 * (group[:, None] == group) + x[2] ** 2 * np.eye(400)
+        return -dist.MultivariateNormal(x[0], covariance).log_prob(y)
+
+    params, report = fit(model, AutoMultivariateNormal(model))
+    best = minimize(loss, np.array([300.0, 40, 10]), jac=jax.grad(loss)).fun
+    assert report.converged and loss(np.append(params["centre"], params["scales"])) - best < 0.03

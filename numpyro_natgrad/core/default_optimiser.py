@@ -51,7 +51,10 @@ class DampedNewton:
     def get_params(self, state: NewtonState) -> Any:
         return state.params
 
-    def update(self, gradient: Any, state: NewtonState, root: Array) -> NewtonState:
+    def update(self, gradient: Any, state: NewtonState, root: Array, lag: Array) -> NewtonState:
+        """`root` whitens the gradient. `lag` is the share of its way that q's step left undone."""
+        # That share of the curvature at a fixed q still holds, and bounds a stable gain.
+        state = state._replace(gain=jnp.minimum(state.gain, 1 / lag))
         flat, unravel = ravel_pytree(state.params)
         slope, count = ravel_pytree(gradient)[0] @ root, state.count + 1
         recent = jnp.maximum(jnp.hypot(slope, state.last), jnp.finfo(slope.dtype).tiny)

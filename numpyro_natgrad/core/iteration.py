@@ -131,9 +131,11 @@ class Iteration:
         )
         natural, is_skipped, max_count = fit.natural, jnp.array(False), jnp.array(jnp.inf)
 
+        lag = jnp.zeros(())
         if natural is not None:
             natural, info = self.natural.step(natural, estimator, batch, others, size)
             blocks, is_skipped, max_count = natural.blocks, info.is_skipped, natural.control.count
+            lag = jnp.where(info.is_shortened | is_skipped, 1, 1 - info.step_size)
             progress = progress._replace(
                 shortened=last.shortened + info.is_shortened,
                 not_finite=last.not_finite + ~info.is_finite_at_mean,
@@ -148,10 +150,10 @@ class Iteration:
             count = fit.settling.next_count(max_count, tolerance)
             q = batch.take(blocks)
             if natural is None or prior is None:
-                fit, value = self._step_others(fit, estimator, lambda _: q, count)
+                fit, value = self._step_others(fit, estimator, lambda _: q, count, lag)
             else:
                 follow = follower(q, prior, others, self.forward)
-                fit, value = self._step_others(fit, estimator, lambda x: follow(x)[0], count)
+                fit, value = self._step_others(fit, estimator, lambda x: follow(x)[0], count, lag)
                 q, has_stayed = follow(self.optim.get_params(fit.optim_state))
                 natural = natural._replace(blocks=batch.put(blocks, q.blocks))
                 progress = progress._replace(stayed=last.stayed + has_stayed)
@@ -190,7 +192,12 @@ class Iteration:
         )
 
     def _step_others(
-        self, fit: Fit, estimator: Estimator, q_at: Callable[[Any], Product], count: Array
+        self,
+        fit: Fit,
+        estimator: Estimator,
+        q_at: Callable[[Any], Product],
+        count: Array,
+        lag: Array,
     ) -> tuple[Fit, Array]:
         """The Optax step and the loss before it, which is NaN if the step had to be skipped."""
         others = self.optim.get_params(fit.optim_state)
@@ -208,7 +215,7 @@ class Iteration:
             whitening = whitening.after_step(lambda x: quick(x)[1], flat, count)
 
         if isinstance(self.optim, DampedNewton) and whitening is not None:
-            optim_state = self.optim.update(gradient, fit.optim_state, whitening.root)
+            optim_state = self.optim.update(gradient, fit.optim_state, whitening.root, lag)
         elif getattr(self.optim, "minimises", False):
             value, optim_state = self.optim.minimise(loss, fit.optim_state)
         else:
