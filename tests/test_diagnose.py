@@ -48,10 +48,12 @@ def test_an_exact_fit_is_good_and_a_second_call_compiles_nothing(svi, result, ca
 
 
 def test_an_exact_fit_is_good_in_float32(result):
+    # Copies, since JAX remembers the precision in which it first met an array.
+    x, y = X.astype(np.float32), Y.astype(np.float32)
     with jax.enable_x64(False):
         svi = NatGradSVI(regression, AutoMultivariateNormal(regression))
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), result.params)
-        found = svi.diagnose(KEY, svi.init(KEY, X, Y, init_params=params), X, Y)
+        found = svi.diagnose(KEY, svi.init(KEY, x, y, init_params=params), x, y)
     assert found.close and found.pareto_k == 0
     assert not found.converged and not found.good
 
