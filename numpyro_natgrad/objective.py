@@ -13,16 +13,18 @@ from numpyro import handlers, infer
 
 from numpyro_natgrad.core.cubature import Probes, count_directions, draw_probes
 from numpyro_natgrad.core.dual import Energy, Prior
-from numpyro_natgrad.core.estimators import Cubature, Estimate, Estimator, Sampled
+from numpyro_natgrad.core.estimators import Cubature, Estimate, Estimator, Sampled, differentiate
+from numpyro_natgrad.core.grouped import Grouped
 from numpyro_natgrad.core.integrated import Integrated
 from numpyro_natgrad.core.natural import Batch
 from numpyro_natgrad.core.staging import staged
-from numpyro_natgrad.geometry import Block
+from numpyro_natgrad.geometry import Block, Sites
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.reading import Binding, Following
+from numpyro_natgrad.reading.pinning import Pin, layers
 from numpyro_natgrad.reading.priors import Call, prior_energy
 from numpyro_natgrad.reading.terms import Integrate
-from numpyro_natgrad.startup import Inputs, initial_values
+from numpyro_natgrad.startup import Inputs, StartError, initial_values
 from numpyro_natgrad.subsampling import Anchor, Plate, WithRows
 
 # These are expectations over single draws of the guide, which is what the cubature integrates.
@@ -158,6 +160,8 @@ class StepObjective:
             value = self._evaluate(objective.elbo, self.key, context, draws or q.split(draw))[0]
             return value if correction is None else value + correction((draw, context[1]))
 
+        if isinstance(q.blocks[-1], Sites):
+            return self._grouped(q)
         if objective.binding.terms:
             return self._integrated(q, energy)
         # `jit` keeps the trace, so that the model's Python code runs once however often it is used.
@@ -218,6 +222,26 @@ class StepObjective:
 
         probes = self._probes(rest) if rest.blocks else None
         return Integrated(energy_at, flags, probes, objective.forward)
+
+    def _grouped(self, q: Product) -> Grouped:
+        objective = self.objective
+        if type(objective.loss) not in EXPECTATIONS:
+            raise StartError(
+                f"AutoHierarchicalNormal needs an ordinary ELBO, not {type(objective.loss).__name__}."
+            )
+
+        def energy(draws: tuple[Array, Array], context: tuple[Any, Any]) -> Array:
+            return self._evaluate(objective.loss, self.key, context, draws)[0]
+
+        def conditional(theta: Array, context: tuple[Any, Any]) -> tuple[Array, Array]:
+            (first, _), (last, _) = (sites[0] for sites in objective.binding.sites)
+            params = objective.params(self.batch.put(self.blocks, context[0]), context[1])
+            call = Call(params, self.key, self.rows, objective.inputs)
+            fn = layers(call.trace(Pin(objective.guide, {first: theta}))[last]["fn"])[-1]
+            return fn.loc.reshape(q.blocks[1].mean.shape), fn.root.reshape(q.blocks[1].root.shape)
+
+        key, grad = jax.random.fold_in(self.key, 0), partial(differentiate, forward=objective.forward)
+        return Grouped.draw(key, q, jax.jit(energy, inline=True), conditional, grad)
 
     def _is_current(self, others: Any) -> bool:
         return all(map(operator.is_, jax.tree.leaves(others), jax.tree.leaves(self.others)))

@@ -38,6 +38,7 @@ class Estimate(NamedTuple):
     hessian_times: Callable[[Array], Array]
     # The share of the curvature that such products miss, as it lies in kinks like that of |z|.
     unseen_curvature: Array | float = 0.0
+    blocks: tuple[Any, ...] | None = None  # q's, if they have new local coordinates
 
 
 class Estimator(Protocol):

@@ -144,6 +144,7 @@ class NaturalStep:
     ) -> tuple[NaturalState, NaturalInfo]:
         q, tolerance = batch.take(state.blocks), self.tolerance(state.blocks)
         estimate = _without_masked_rows(q, estimator.estimate(q, others))
+        q = q._replace(blocks=estimate.blocks or q.blocks)
         is_finite = all_finite((estimate.loss, estimate.slope, estimate.curvatures))
 
         # Gains that stay above the dimension are the noise of batches that the caller feeds in.

@@ -11,6 +11,7 @@ from numpyro_natgrad.core import newton
 from numpyro_natgrad.core.control import Control, average_weight
 from numpyro_natgrad.core.cubature import MAX_FRAME_DIM
 from numpyro_natgrad.core.estimators import Estimate
+from numpyro_natgrad.geometry import Sites
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.trees import blend
 
@@ -70,6 +71,8 @@ class Preconditioner(NamedTuple):
 
     def solve_local(self, q: Product, flags: Sequence[bool], estimate: Estimate) -> Array:
         """The direction for the flagged blocks' rows in this batch."""
+        if isinstance(q.blocks[-1], Sites):
+            return estimate.slope[q.coordinates(flags)]
         if estimate.hessian_factors is None:
             return _solve_iteratively(q, flags, estimate, 1, self.damping, jnp.array(False))[0]
         left, right = _hessian_factors(q, flags, estimate)

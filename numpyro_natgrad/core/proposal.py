@@ -11,6 +11,7 @@ from numpyro_natgrad.core.estimators import Estimate
 from numpyro_natgrad.core.moves import MAX_PRECISION, default_move
 from numpyro_natgrad.core.rules import Rule
 from numpyro_natgrad.core.search import Search, search
+from numpyro_natgrad.geometry import Sites
 from numpyro_natgrad.geometry.product import Product
 
 # A step is clearly worse if it loses this many nats, plus the second figure for each dimension
@@ -55,6 +56,7 @@ class Proposal:
             *parts, self.sizes, self.local, strict=True
         ):
             is_preconditioned = (is_local or not is_dense) and not self.is_textbook
+            is_preconditioned &= not isinstance(block, Sites)
             if self.rule is None:
                 mover = partial(default_move, size=share * size, clamp=clamp)
                 if is_preconditioned and estimate.hessian_factors is None:

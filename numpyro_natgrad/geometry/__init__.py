@@ -17,7 +17,8 @@ coordinates. Every family has:
 from numpyro_natgrad.geometry.dense import Dense
 from numpyro_natgrad.geometry.diagonal import Diagonal
 from numpyro_natgrad.geometry.lowrank import LowRank
+from numpyro_natgrad.geometry.sites import Sites
 
-Block = Dense | Diagonal | LowRank
+Block = Dense | Diagonal | LowRank | Sites
 
-__all__ = ["Block", "Dense", "Diagonal", "LowRank"]
+__all__ = ["Block", "Dense", "Diagonal", "LowRank", "Sites"]

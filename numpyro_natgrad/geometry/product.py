@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_natgrad.geometry import Block, Dense
+from numpyro_natgrad.geometry import Block, Dense, Sites
 
 Weight = Array | float
 
@@ -35,8 +35,9 @@ class Product(NamedTuple):
 
     @property
     def is_one_dense(self) -> bool:
-        """Whether the covariance itself can hold all of the curvature."""
-        is_single = len(self.blocks) == 1 and len(self.blocks[0].mean) == 1
+        """Whether the covariance itself can hold all of the curvature. Groups hold their own."""
+        blocks = [block for block in self.blocks if not isinstance(block, Sites)]
+        is_single = len(blocks) == 1 and len(blocks[0].mean) == 1
         return is_single and (isinstance(self.blocks[0], Dense) or self.dim == 1)
 
     def split(self, flat: Array) -> tuple[Array, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers, validation_enabled
 
-from numpyro_natgrad.geometry import Block
+from numpyro_natgrad.geometry import Block, Sites
 from numpyro_natgrad.reading.forms import Form
 from numpyro_natgrad.reading.pinning import Pin, row_weights
 from numpyro_natgrad.reading.terms import Term
@@ -100,15 +100,16 @@ class Binding:
 
     def read(self, params: Mapping[str, Any]) -> tuple[Block, ...]:
         """The blocks, at full size."""
-        return tuple(
+        blocks = tuple(
             jax.tree.map(lambda *parts: jnp.concatenate(parts), *(s.read(params) for s in group))
             for group in self.groups
         )
+        return _tilted_about_mean(blocks, -1)
 
     def write(self, blocks: Sequence[Block]) -> dict[str, Array]:
         """The parameters that `read` turns into `blocks`."""
         params: dict[str, Array] = {}
-        for group, block in zip(self.groups, blocks, strict=True):
+        for group, block in zip(self.groups, _tilted_about_mean(blocks, 1), strict=True):
             parts = zip(*(_split(array, group) for array in block), strict=True)
             for site, arrays in zip(group, parts, strict=True):
                 params |= site.write(type(block)(*arrays))
@@ -134,6 +135,14 @@ class Binding:
             for site, draw in zip(group, _split(block_draw, group), strict=True)
         }
         return Pin(guide, by_site)
+
+
+def _tilted_about_mean(blocks: Sequence[Block], sign: int) -> tuple[Block, ...]:
+    """A guide measures its groups' globals from their mean. A block must not move with that."""
+    return tuple(
+        block.measured_from(sign * blocks[0].mean[0]) if isinstance(block, Sites) else block
+        for block in blocks
+    )
 
 
 def _split(array: Array, group: Sequence[BoundSite]) -> list[Array]:

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from numpyro.distributions.util import cholesky_of_inverse
 
 from numpyro_natgrad.geometry import Dense, Diagonal, LowRank
+from numpyro_natgrad.reading.groups import SitesForm
 
 # name: (function, on NumPy or JAX; inverse)
 CURVES = {
@@ -87,4 +88,4 @@ class LowRankForm:
         return block.mean, self.link.parameter(block.scale), factor
 
 
-Form = DiagonalForm | DenseForm | LowRankForm
+Form = DiagonalForm | DenseForm | LowRankForm | SitesForm

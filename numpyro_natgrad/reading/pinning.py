@@ -10,6 +10,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
+from numpyro_natgrad.reading.groups import GROUPS
+
 Message = dict[str, Any]
 
 # Compared by exact type: a subclass, such as FoldedDistribution, may have another density.
@@ -75,7 +77,11 @@ class Pin(Messenger):
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and msg["name"] in self.draws:
-            msg["fn"] = pinned(msg["fn"], self.draws[msg["name"]])
+            fn, draw, log_density = msg["fn"], self.draws[msg["name"]], None
+            if GROUPS in msg["infer"]:  # They depend on other draws, so theirs is the noise.
+                groups = layers(fn)[-1]
+                draw, log_density = groups.at(draw.reshape(groups.shape())), -groups.log_det
+            msg["fn"] = pinned(fn, draw, log_density)
             # TraceEnum_ELBO has no fallback when it is asked for an analytic KL.
             msg["infer"] = {key: value for key, value in msg["infer"].items() if key != "kl"}
 

@@ -16,6 +16,7 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from numpyro_natgrad.reading.dataflow import Dataflow, Output
+from numpyro_natgrad.reading.groups import GROUPS, Groups
 from numpyro_natgrad.reading.pinning import (
     Message,
     is_weighted,
@@ -48,6 +49,7 @@ class Sighting:
     layout: tuple[int, ...] = ()  # the axes that the rows are flattened from, at full size
     plates: tuple[tuple[int, str], ...] = ()  # (axis, plate) for each subsampled axis
     term: Term | None = None
+    groups: Groups | None = None
 
     @property
     def sources(self) -> frozenset:
@@ -101,7 +103,7 @@ def _survey(guide: Callable, params: Mapping[str, Any], call: tuple, abstract: t
         outputs = dataflow.outputs[site.name]
         site.fields = {name: outputs["fields"][name] for name in site.row_shapes}
         site.rest = frozenset().union(*(leaf.sources for leaf in jax.tree.leaves(outputs["rest"])))
-        site.weight = outputs["weight"].sources if "weight" in outputs else None
+        site.weight = outputs["weight"].sources if "weight" in outputs else site.weight
     return Survey(list(surveyor.sites.values()), surveyor.domains, surveyor.indices, dataflow)
 
 
@@ -154,6 +156,11 @@ class _Surveyor(Messenger):
         arrays = self.traced.arrays[site.name] = {}
         gaussian = layers(msg["fn"])[-1]
         fields = _gaussian_fields(gaussian)
+        if GROUPS in msg["infer"] and not _obstacle(msg):
+            site.groups = msg["infer"][GROUPS]
+            site.weight = frozenset() if is_weighted(msg) else None
+            msg["fn"] = pinned(msg["fn"], jnp.broadcast_to(self.traced.draw_mark, gaussian.shape()))
+            return
         site.obstacle = _obstacle(msg) if fields else "is not Gaussian"
         if site.obstacle:
             return

@@ -1,0 +1,142 @@
+"""Choose a model's groups, by trying which of its plates keep theirs apart."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro import handlers, validation_enabled
+from numpyro.infer.util import log_density
+
+from numpyro_natgrad.core.estimators import differentiate
+from numpyro_natgrad.grouped.layout import Layout, Shape
+from numpyro_natgrad.grouped.priors import AtPoints, residuals
+from numpyro_natgrad.startup.site_checks import StartError, Trace
+
+# The trials start this near zero, so that no link overflows on unscaled data, and move this far.
+TRIAL_START = 1e-3
+TRIAL_MOVE = 0.3
+# Each trial moves half of the groups. A lone pair of dependent groups escapes half of them.
+TRIALS = 8
+
+
+class Trials:
+    """The model's gradient and its priors' residuals at trial points."""
+
+    def __init__(self, model: Callable[[], Any], shapes: Mapping[str, Shape], forward: bool) -> None:
+        self._rng = np.random.default_rng(0)
+        self._start = {n: TRIAL_START * self._rng.standard_normal(s) for n, s in shapes.items()}
+
+        @jax.jit
+        @validation_enabled(False)
+        def evaluate(points: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+            def run(points: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+                placed = AtPoints(model, points, {})
+                with handlers.block():
+                    value = log_density(handlers.seed(placed, 0), (), {}, {})[0]
+                return value, residuals(placed.priors, points)
+
+            return differentiate(lambda x: run(x)[0], forward)(points)[1], run(points)[1]
+
+        self._evaluate = evaluate
+
+    def dependent_site(self, layout: Layout) -> str | None:
+        """A site whose gradient in one group changes when other groups move."""
+        before = self._at({})[0]
+        name, axis = next(iter(layout.axes.items()))
+        count = layout.shapes[name][axis]
+        for _ in range(TRIALS):
+            moves = self._rng.permutation(count) < count / 2
+            after = self._at(self._move(layout, moves))[0]
+            for name, axis in layout.axes.items():
+                if not _agree(*(np.compress(~moves, x[name], axis) for x in (before, after))):
+                    return name
+        return None
+
+    def linear_sites(self, layout: Layout) -> tuple[str, ...]:
+        """Those whose residual is affine in their group, so that their joint prior is Gaussian."""
+        move = self._move(layout, np.array([True]))
+        back, middle, on = (self._at({n: s * x for n, x in move.items()})[1] for s in (-1, 0, 1))
+        return tuple(n for n in layout.axes if _agree(on[n] - middle[n], middle[n] - back[n], on[n]))
+
+    def _move(self, layout: Layout, moves: np.ndarray) -> dict[str, np.ndarray]:
+        move = {}
+        for name, axis in layout.axes.items():
+            noise = TRIAL_MOVE * self._rng.standard_normal(layout.shapes[name])
+            move[name] = np.moveaxis(np.moveaxis(noise, axis, -1) * moves, -1, axis)
+        return move
+
+    def _at(self, move: Mapping[str, np.ndarray]) -> Any:
+        points = {name: start + move.get(name, 0) for name, start in self._start.items()}
+        with jax.core.eval_context():  # The guide's set-up may itself be traced.
+            return jax.device_get(self._evaluate(points))
+
+
+def _agree(left: np.ndarray, right: np.ndarray, like: np.ndarray | None = None) -> bool:
+    """Whether they are equal, up to rounding in numbers of the size of `like`."""
+    tolerance = np.finfo(left.dtype).eps ** 0.5
+    size = np.abs(left if like is None else like)
+    with np.errstate(invalid="ignore"):  # a trial that is not finite to begin with tells nothing
+        differs = ~(np.abs(left - right) <= tolerance * (size + size.mean()))
+    return not (differs & np.isfinite(size.mean())).any()
+
+
+def choose_layout(
+    trace: Trace, shapes: Mapping[str, Shape], names: Sequence[str] | None, trials: Trials | None
+) -> Layout:
+    """The named groups, or else the most numerous that are independent given the other sites."""
+    plates: dict[str, dict[str, int]] = {}  # the axis of each latent site in each plate
+    for name in shapes:
+        for frame in trace[name]["cond_indep_stack"]:
+            plates.setdefault(frame.name, {})[name] = len(trace[name]["fn"].batch_shape) + frame.dim
+    sizes = {plate: trace[plate]["args"][0] for plate in plates}
+    subsampled = [plate for plate in plates if len(trace[plate]["value"]) < sizes[plate]]
+    if len(subsampled) > 1:
+        raise StartError(
+            f"AutoHierarchicalNormal can subsample only the groups, but the plates {subsampled} "
+            "all subsample latent sites. Use AutoNormal."
+        )
+
+    def layout_of(names: Sequence[str]) -> Layout:
+        axes: dict[str, int] = {}
+        for name in names:
+            if name not in plates and not shapes.get(name):
+                raise StartError(
+                    f"groups names {name!r}, which is neither a plate with latent sites "
+                    f"({list(plates)}) nor a latent site with an axis."
+                )
+            axes |= plates.get(name, {name: 0})
+        counts = {name: shapes[name][axis] for name, axis in axes.items()}
+        if len(set(counts.values())) > 1:
+            raise StartError(f"These sites have different numbers of groups: {counts}.")
+        if not subsampled:
+            return Layout(shapes, axes, *set(counts.values()))
+        if axes != plates[subsampled[0]]:
+            raise StartError(
+                f"The plate {subsampled[0]!r} subsamples latent sites, so it must be the groups."
+            )
+        return Layout(shapes, axes, sizes[subsampled[0]], subsampled[0])
+
+    if required := names or subsampled:
+        layout = layout_of(required)
+        if site := trials and trials.dependent_site(layout):
+            raise StartError(
+                f"The groups of site {site!r} are not independent given the other latent sites: "
+                "a density involves several of them at once. Name other groups, or use "
+                "AutoMultivariateNormal or AutoNormal."
+            )
+        return layout
+    layouts = map(layout_of, _candidates(plates, sizes))
+    apart = (layout for layout in layouts if not (trials and trials.dependent_site(layout)))
+    return next(apart, Layout(shapes, {}))
+
+
+def _candidates(plates: Mapping[str, Mapping], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """From the largest down. Plates of one size often index the same groups."""
+    for size in sorted(set(sizes.values()) - {1}, reverse=True):
+        alike = [plate for plate in plates if sizes[plate] == size]
+        sites = [site for plate in alike for site in plates[plate]]
+        if len(alike) > 1 and len(set(sites)) == len(sites):
+            yield alike
+        yield from ([plate] for plate in alike)

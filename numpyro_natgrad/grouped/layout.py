@@ -1,0 +1,46 @@
+"""Which latent sites are the groups', and where each lies in the guide's arrays."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The globals make one flat vector. The other sites make a matrix with a row for each group."""
+
+    shapes: Mapping[str, Shape]  # of every latent site, unconstrained, in one batch
+    axes: Mapping[str, int]  # the axis of groups, for each site that has one
+    size: int = 0  # the number of groups
+    plate: str | None = None  # the groups' plate, if it subsamples
+
+    @property
+    def globals(self) -> tuple[str, ...]:
+        return tuple(name for name in self.shapes if name not in self.axes)
+
+    def flatten(self, points: Mapping[str, Array]) -> Array:
+        return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(points[name]) for name in self.globals)])
+
+    def unflatten(self, flat: Array) -> dict[str, Array]:
+        shapes = {name: self.shapes[name] for name in self.globals}
+        return _split(flat, shapes)
+
+    def to_rows(self, points: Mapping[str, Array]) -> Array:
+        moved = [jnp.moveaxis(points[name], axis, 0) for name, axis in self.axes.items()]
+        return jnp.concatenate([part.reshape(len(part), -1) for part in moved], -1)
+
+    def from_rows(self, rows: Array) -> dict[str, Array]:
+        shapes = {n: tuple(np.delete(self.shapes[n], axis)) for n, axis in self.axes.items()}
+        return {n: jnp.moveaxis(x, 0, self.axes[n]) for n, x in _split(rows, shapes).items()}
+
+
+def _split(flat: Array, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
+    parts = zip(shapes.items(), jnp.split(flat, ends, -1), strict=False)  # the last part is spare
+    return {name: part.reshape((*flat.shape[:-1], *shape)) for (name, shape), part in parts}
