@@ -240,7 +240,10 @@ class StepObjective:
             fn = layers(call.trace(Pin(objective.guide, {first: theta}))[last]["fn"])[-1]
             return fn.loc.reshape(q.blocks[1].mean.shape), fn.root.reshape(q.blocks[1].root.shape)
 
-        key, grad = jax.random.fold_in(self.key, 0), partial(differentiate, forward=objective.forward)
+        key, grad = (
+            jax.random.fold_in(self.key, 0),
+            partial(differentiate, forward=objective.forward),
+        )
         return Grouped.draw(key, q, jax.jit(energy, inline=True), conditional, grad)
 
     def _is_current(self, others: Any) -> bool:

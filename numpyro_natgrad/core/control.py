@@ -48,6 +48,10 @@ class Tangent(NamedTuple):
     direction: Array  # the Newton direction: curvature⁻¹ gradient
     shapes: tuple[Any, ...]  # G, by block
 
+    def first(self, dim: int) -> "Tangent":
+        """The part of the first block, which has `dim` means."""
+        return Tangent(self.gradient[:dim], self.direction[:dim], self.shapes[:1])
+
     def overlap(self, other: "Tangent") -> Array:
         means = self.gradient @ other.direction + self.direction @ other.gradient
         return (means + dot(self.shapes, other.shapes)) / 4

@@ -11,7 +11,7 @@ from jax import Array
 from numpyro_natgrad.core.batching import footprint, map_in_chunks
 from numpyro_natgrad.core.cubature import Probes
 from numpyro_natgrad.geometry.product import Product
-from numpyro_natgrad.trees import choose
+from numpyro_natgrad.trees import all_finite, choose
 
 # The line search compares losses on common random numbers, so a few directions are enough.
 SEARCH_DIRECTIONS = 4
@@ -38,7 +38,12 @@ class Estimate(NamedTuple):
     hessian_times: Callable[[Array], Array]
     # The share of the curvature that such products miss, as it lies in kinks like that of |z|.
     unseen_curvature: Array | float = 0.0
+    loss_at_mean: Array | float = -jnp.inf  # with every draw at the mean, where that is known
     blocks: tuple[Any, ...] | None = None  # q's, if they have new local coordinates
+
+    @property
+    def is_finite(self) -> Array:
+        return all_finite((self.loss, self.slope, self.curvatures))
 
 
 class Estimator(Protocol):
@@ -125,10 +130,11 @@ class Cubature:
             loss=quick.mean(few_of(values, self.probes, quick)) - q.entropy(),
             slope=slope,
             curvatures=curvatures,
-            is_finite_at_mean=jnp.isfinite(values[0]) & jnp.isfinite(gradients[0]).all(),
+            is_finite_at_mean=all_finite((values[0], gradients[0])),
             hessian_factors=(odd, offsets) if self.probes.is_whole else None,
             hessian_times=hessian_times,
             unseen_curvature=unseen,
+            loss_at_mean=values[0] - q.entropy(),
         )
 
     def loss(self, q: Product, others: Any) -> Array:

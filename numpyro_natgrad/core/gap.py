@@ -19,6 +19,8 @@ from numpyro_natgrad.trees import blend
 # plus the second figure for each dimension.
 TOLERANCE = 0.01
 TOLERANCE_PER_DIM = 0.0006
+# For the globals of a grouped guide, which is 0.1 sd in each.
+TOLERANCE_PER_GLOBAL = 0.005
 # A given step size never stops jittering, so it is held to a looser mark.
 FIXED_STEP_TOLERANCE = 0.1
 FIXED_STEP_TOLERANCE_PER_DIM = 0.002
@@ -68,6 +70,12 @@ def gaussian_gap(control: Control, straying: Straying, q: Product, is_averaged: 
     speed = jnp.where(straying.squared_lag > 0, distance / straying.squared_lag, 0)
     jitter = 0 if is_averaged else distance
     return control.noise + control.average.gain() + speed * payback + jitter
+
+
+def are_globals_close(control: Control, mean_gain: Array, dim: int) -> Array:
+    """Many groups make a wide tolerance, of which their globals may have only their own share."""
+    gap = mean_gain * control.noise_share + control.average.first(dim).gain()
+    return gap < TOLERANCE + TOLERANCE_PER_GLOBAL * dim
 
 
 def has_outlier(control: Control) -> Array:

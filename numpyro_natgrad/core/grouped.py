@@ -90,6 +90,7 @@ class Grouped:
             is_finite_at_mean=jnp.isfinite(self.energy((dense.mean, 0 * self.noise[0]), context)),
             hessian_factors=None,
             hessian_times=lambda vector: vector,  # never asked for
+            loss_at_mean=points.value[0] - self._entropy(q),
             blocks=(dense, choose(all_finite(sites), sites, q.blocks[1])),
         )
 
@@ -172,8 +173,12 @@ class Grouped:
 
 
 def _offsets(probes: Probes) -> Array:
-    return jnp.concatenate([jnp.zeros_like(probes.offsets[:1]), _both(probes.offsets).reshape(
-        -1, probes.offsets.shape[1])])
+    return jnp.concatenate(
+        [
+            jnp.zeros_like(probes.offsets[:1]),
+            _both(probes.offsets).reshape(-1, probes.offsets.shape[1]),
+        ]
+    )
 
 
 def _both(values: Array) -> Array:

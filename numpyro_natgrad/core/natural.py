@@ -20,12 +20,13 @@ from numpyro_natgrad.core.control import (
     observe,
 )
 from numpyro_natgrad.core.estimators import Estimate, Estimator
+from numpyro_natgrad.core.newton import Solution
 from numpyro_natgrad.core.preconditioner import Preconditioner
-from numpyro_natgrad.core.proposal import Proposal
+from numpyro_natgrad.core.proposal import MAX_SAMPLED_PRECISION, Proposal
 from numpyro_natgrad.core.rules import Rule
-from numpyro_natgrad.geometry import Block
+from numpyro_natgrad.geometry import Block, Sites
 from numpyro_natgrad.geometry.product import Product, by_row
-from numpyro_natgrad.trees import all_finite, choose, dot
+from numpyro_natgrad.trees import blend, choose, dot
 
 # No verdict rests on fewer gradients than this.
 MIN_AVERAGED = 4
@@ -35,7 +36,7 @@ FIRST_THOROUGH_SOLVE = 8
 RETREAT = 0.1
 # A step of 0.1 takes ten steps to undo each e-fold by which it overshrinks a variance. So where a
 # given step would shrink one by this factor, the automatic step takes over, until it has gone so
-# many steps without a restart.
+# many steps without a restart. For a large guide that is not dense the factor is far smaller.
 RESCUE_PRECISION = 1e12
 RESCUE_STEPS = 16
 # With fewer rows than this for each mean, a step on a minibatch's curvature is unstable.
@@ -71,6 +72,7 @@ class NaturalState(NamedTuple):
     descent: Descent
     misses: Array  # steps skipped in a row
     is_rescue: Array
+    globals_gain: Array | None  # of a grouped guide: the average of their steps' gains
 
 
 class NaturalInfo(NamedTuple):
@@ -118,6 +120,7 @@ class NaturalStep:
             Descent.start(),
             jnp.array(0),
             jnp.array(False),
+            jnp.zeros(()) if isinstance(blocks[-1], Sites) else None,
         )
 
     def fitted(self, state: NaturalState) -> tuple[Block, ...]:
@@ -144,31 +147,10 @@ class NaturalStep:
     ) -> tuple[NaturalState, NaturalInfo]:
         q, tolerance = batch.take(state.blocks), self.tolerance(state.blocks)
         estimate = _without_masked_rows(q, estimator.estimate(q, others))
-        q = q._replace(blocks=estimate.blocks or q.blocks)
-        is_finite = all_finite((estimate.loss, estimate.slope, estimate.curvatures))
-
-        # Gains that stay above the dimension are the noise of batches that the caller feeds in.
-        is_noisy = (state.control.count > MIN_AVERAGED) & (state.control.mean_gain > q.dim)
-        is_noisy |= state.control.ceiling < 1
-        solution, preconditioner = state.preconditioner.solve_global(
-            q, self.shared, estimate, state.control, is_noisy | (self.batch_size is not None)
-        )
-        direction = jnp.zeros(q.dim).at[q.coordinates(self.shared)].set(solution.direction)
-        if any(self.local):
-            local_direction = preconditioner.solve_local(q, self.local, estimate)
-            direction = direction.at[q.coordinates(self.local)].set(local_direction)
-
-        tangent, local_gain = self._tangent(state, q, estimate, direction)
-        descent, negligible = state.descent.checked(estimate.loss), tolerance / RESTART_CLOSER
-        control = observe(
-            state.control,
-            tangent,
-            local_gain,
-            descent,
-            q.dim,
-            negligible,
-            self._max_size(tangent.gradient.size),
-        )
+        q, is_finite = q._replace(blocks=estimate.blocks or q.blocks), estimate.is_finite
+        solution, preconditioner = self._solve(state, q, estimate)
+        descent = state.descent.checked(estimate.loss)
+        control = self._observe(state, q, estimate, solution.direction, descent)
         control, preconditioner = choose(
             is_finite, (control, preconditioner), (state.control, state.preconditioner)
         )
@@ -176,64 +158,104 @@ class NaturalStep:
         size, local_size = control.step_size, local_step_size(control, rounds, tolerance)
         is_rescue = state.is_rescue & (control.count < RESCUE_STEPS)
         if given_size is not None:
-            is_rescue |= self._needs_rescue(estimate, given_size)
+            is_rescue |= self._needs_rescue(q, estimate, given_size)
             size, local_size = (jnp.where(is_rescue, own, given_size) for own in (size, local_size))
 
         sizes = [local_size if is_local else size for is_local in self.local]
-        proposal = Proposal(
-            q, estimate, direction, sizes, self.local, self.rule, self.is_automatic, is_rescue
-        )
+        manner = self.local, self.rule, self.is_automatic, is_rescue
+        proposal = Proposal(q, estimate, solution.direction, sizes, *manner)
         found = proposal.search(lambda new: estimator.quick_loss(new, others), ~is_finite)
         # One overflow in the tails is bad luck; at the start, or twice running, q is too wide.
-        is_too_wide = ~is_finite & estimate.is_finite_at_mean
+        is_too_wide = ~is_finite & estimate.is_finite_at_mean & ~found.is_accepted
         is_too_wide &= (state.misses > 0) | (control.count < 2)
         moved = [block.scaled(jnp.where(is_too_wide, RETREAT, 1)) for block in found.blocks]
 
-        shared, average = _unweighted(moved).select(self.shared), _unweighted(state.average)
         taken = jnp.where(found.is_accepted, found.share * size, 0)
-        straying, average_blocks = choose(
-            is_finite,
-            (
-                state.straying.after_step(control, taken, shared, average),
-                average.averaged(shared, control.weight).blocks,
-            ),
-            (state.straying, state.average),
-        )
-        remaining = gap.gaussian_gap(control, straying, shared, self.is_automatic)
-        remaining += local_size * control.local_gain / 2
-        rounding = gap.rounding_gap(_unweighted(moved))
-        is_close = (remaining + rounding < tolerance) & (rounds >= 1)
-        is_close &= (control.count >= MIN_AVERAGED) & ~gap.has_outlier(control)
-
-        preconditioner = preconditioner.after_step(
-            estimate.slope,
-            direction,
-            found.share,
-            control,
-            is_thorough=is_close | solution.was_hard | (control.count == FIRST_THOROUGH_SOLVE),
-        )
-        misses = jnp.where(found.is_accepted, 0, state.misses + 1)
-        blocks = batch.put(state.blocks, moved)
+        stepped = choose(is_finite, self._averaged(state, control, moved, taken), state)
+        remaining, rounding, is_close = self._judge(stepped, control, moved, local_size, rounds)
+        is_thorough = is_close | solution.was_hard | (control.count == FIRST_THOROUGH_SOLVE)
         info = NaturalInfo(
             step_size=size,
             gap=remaining + rounding,
             rounding_gap=rounding,
-            is_converged=is_close & solution.is_complete & found.is_accepted,
+            is_converged=is_close & solution.is_complete & found.is_accepted & is_finite,
             is_shortened=found.is_accepted & (found.share < 1),
             is_skipped=~found.is_accepted,
             is_finite_at_mean=estimate.is_finite_at_mean,
         )
-        gained = jnp.where(found.is_accepted, estimate.loss - found.loss, 0)
-        descent = Descent(found.loss, gained, descent.streak)
-        memory = (
-            control.after_search(info.is_shortened & (descent.streak == 0)),
-            straying,
-            preconditioner,
-            descent,
-            misses,
-            is_rescue,
+        gained = jnp.where(found.is_accepted & is_finite, estimate.loss - found.loss, 0)
+        return stepped._replace(
+            blocks=batch.put(state.blocks, moved),
+            control=control.after_search(info.is_shortened & (descent.streak == 0)),
+            preconditioner=preconditioner.after_step(
+                estimate.slope, solution.direction, found.share, control, is_thorough
+            ),
+            descent=Descent(found.loss, gained, descent.streak),
+            misses=jnp.where(found.is_accepted, 0, state.misses + 1),
+            is_rescue=is_rescue,
+        ), info
+
+    def _solve(
+        self, state: NaturalState, q: Product, estimate: Estimate
+    ) -> tuple[Solution, Preconditioner]:
+        """The Newton direction of all the means in the batch."""
+        # Gains that stay above the dimension are the noise of batches that the caller feeds in.
+        is_noisy = (state.control.count > MIN_AVERAGED) & (state.control.mean_gain > q.dim)
+        is_noisy |= (state.control.ceiling < 1) | (self.batch_size is not None)
+        solution, preconditioner = state.preconditioner.solve_global(
+            q, self.shared, estimate, state.control, is_noisy
         )
-        return NaturalState(blocks, average_blocks, *memory), info
+        if any(self.local):
+            local = preconditioner.solve_local(q, self.local, estimate)
+            direction = jnp.zeros(q.dim).at[q.coordinates(self.shared)].set(solution.direction)
+            direction = direction.at[q.coordinates(self.local)].set(local)
+            solution = solution._replace(direction=direction)
+        return solution, preconditioner
+
+    def _observe(
+        self,
+        state: NaturalState,
+        q: Product,
+        estimate: Estimate,
+        direction: Array,
+        descent: Descent,
+    ) -> Control:
+        tangent, local_gain = self._tangent(state, q, estimate, direction)
+        negligible = self.tolerance(state.blocks) / RESTART_CLOSER
+        max_size = self._max_size(tangent.gradient.size)
+        return observe(state.control, tangent, local_gain, descent, q.dim, negligible, max_size)
+
+    def _averaged(
+        self, state: NaturalState, control: Control, moved: Sequence[Block], taken: Array
+    ) -> NaturalState:
+        shared, average = _unweighted(moved).select(self.shared), _unweighted(state.average)
+        state = state._replace(
+            straying=state.straying.after_step(control, taken, shared, average),
+            average=average.averaged(shared, control.weight).blocks,
+        )
+        if state.globals_gain is None:
+            return state
+        gain = control.last.first(moved[0].width).gain()
+        return state._replace(globals_gain=blend(control.weight, state.globals_gain, gain))
+
+    def _judge(
+        self,
+        state: NaturalState,
+        control: Control,
+        moved: Sequence[Block],
+        local_size: Array,
+        rounds: Array,
+    ) -> tuple[Array, Array, Array]:
+        """The gap that steps can close, the gap due to rounding, and whether they are small."""
+        shared = _unweighted(moved).select(self.shared)
+        remaining = gap.gaussian_gap(control, state.straying, shared, self.is_automatic)
+        remaining += local_size * control.local_gain / 2
+        rounding = gap.rounding_gap(_unweighted(moved))
+        is_close = (remaining + rounding < self.tolerance(state.blocks)) & (rounds >= 1)
+        is_close &= (control.count >= MIN_AVERAGED) & ~gap.has_outlier(control)
+        if state.globals_gain is not None:
+            is_close &= gap.are_globals_close(control, state.globals_gain, moved[0].width)
+        return remaining, rounding, is_close
 
     def _max_size(self, dim: int) -> float:
         """A step size of α remembers 1/α batches, which must have more rows than q has means."""
@@ -241,9 +263,11 @@ class NaturalStep:
             return 1.0
         return min(1.0, self.batch_size / (ROWS_PER_MEAN * max(dim, 1)))
 
-    def _needs_rescue(self, estimate: Estimate, size: Array) -> Array:
+    def _needs_rescue(self, q: Product, estimate: Estimate, size: Array) -> Array:
+        is_sampled = estimate.hessian_factors is None and not q.is_one_dense
+        most = MAX_SAMPLED_PRECISION if is_sampled else RESCUE_PRECISION
         largest = jnp.array([h.max() for h in jax.tree.leaves(estimate.curvatures)]).max()
-        return (self.rule is None) & (size < 1) & (size * largest > RESCUE_PRECISION)
+        return (self.rule is None) & (size < 1) & (size * largest > most)
 
     def _tangent(
         self, state: NaturalState, q: Product, estimate: Estimate, direction: Array

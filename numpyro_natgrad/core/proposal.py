@@ -10,9 +10,10 @@ from jax import Array
 from numpyro_natgrad.core.estimators import Estimate
 from numpyro_natgrad.core.moves import MAX_PRECISION, default_move
 from numpyro_natgrad.core.rules import Rule
-from numpyro_natgrad.core.search import Search, search
+from numpyro_natgrad.core.search import MAX_HALVINGS, Search, search
 from numpyro_natgrad.geometry import Sites
 from numpyro_natgrad.geometry.product import Product
+from numpyro_natgrad.trees import choose
 
 # A step is clearly worse if it loses this many nats, plus the second figure for each dimension
 # and unit of step size, which allows for the noise in the comparison.
@@ -28,6 +29,11 @@ KEPT_PROMISE = 0.02
 # From few directions, one stiff coordinate's noise can shrink all the others. Group effects that
 # are too narrow pull their group's scale down with them, and both regrow very slowly.
 MAX_SAMPLED_PRECISION = 5.0
+# A random start on unscaled data can saturate a link, where likelihoods round to 0 and wall q in.
+# So a q with no finite estimate is tried at 2⁻⁶ to 2⁻²⁴ times its size, near the origin, and stays
+# there if that is better than at its own mean.
+WITHDRAWAL_POWER = 6
+MIN_WITHDRAWAL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,11 @@ class Proposal:
             blocks.append(moved)
         return q._replace(blocks=tuple(blocks))
 
-    def search(self, loss_of: Callable[[Product], Array], is_skipped: Array) -> Search:
-        """Find how much of the step to take. All blocks and rows take the same share."""
+    def search(self, loss_of: Callable[[Product], Array], is_broken: Array) -> Search:
+        """Find how much of the step to take. All blocks and rows take the same share.
+
+        `is_broken` says that the estimate is not finite.
+        """
         q, estimate, rule = self.q, self.estimate, self.rule
         if rule is not None and self.is_textbook:
             return search(
@@ -87,7 +96,7 @@ class Proposal:
                 lambda new, share: jnp.array(jnp.inf),
                 clamp=jnp.array(True),
                 may_stretch=jnp.array(False),
-                is_skipped=is_skipped,
+                is_skipped=is_broken,
                 factor=rule.factor,
                 min_share=rule.factor ** (rule.count + 0.5),
             )
@@ -98,21 +107,29 @@ class Proposal:
         tiny = float(jnp.finfo(weights.dtype).tiny)
         is_far = estimate.slope @ self.direction / 2 > STRETCH_GAIN
         is_free = jnp.logical_or(self.is_automatic, self.is_rescue)
-        limits = {} if rule is None else {"factor": rule.factor, "min_share": tiny}
+        factor, min_share = (0.5, 0.5**MAX_HALVINGS) if rule is None else (rule.factor, tiny)
         gradient = weights * q.push(estimate.slope[None])[0]
 
         def worst_loss(new: Product, share: Array) -> Array:
             promised = jnp.maximum(gradient @ (q.mean() - new.mean()), 0)
             owed = jnp.where(promised > STRETCH_GAIN * weights.mean(), KEPT_PROMISE * promised, 0)
-            return estimate.loss + WORSE_NATS * weights.mean() + share * noise + rounding - owed
+            worst = estimate.loss + WORSE_NATS * weights.mean() + share * noise + rounding - owed
+            return jnp.where(is_broken, jnp.fmin(estimate.loss_at_mean, jnp.inf), worst)
+
+        def propose(share: Array, clamp: Array) -> Product:
+            closer = (share / 2) ** WITHDRAWAL_POWER
+            withdrawn = [block.scaled(closer) for block in q.with_mean(closer * q.mean()).blocks]
+            blocks = choose(is_broken, tuple(withdrawn), self.at(share, clamp).blocks)
+            return q._replace(blocks=blocks)
 
         return search(
             q,
-            self.at,
+            propose,
             loss_of,
             worst_loss,
             clamp=is_free,
             may_stretch=is_free & is_far & (jnp.array(self.sizes).min() > STRETCH_SIZE),
-            is_skipped=is_skipped,
-            **limits,
+            is_skipped=jnp.array(False),
+            factor=factor,
+            min_share=jnp.where(is_broken, MIN_WITHDRAWAL_SHARE, min_share),
         )

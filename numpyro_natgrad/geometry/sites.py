@@ -92,8 +92,11 @@ class Sites(NamedTuple):
         return (small.sandwich(other.root.mT, other.precision - self.precision) ** 2).sum() / 4
 
     def averaged(self, other: "Sites", weight: Array) -> "Sites":
-        return blend(weight, self.centred(blend(weight, self.mean, other.mean), self.root),
-                     other.centred(blend(weight, self.mean, other.mean), other.root))
+        return blend(
+            weight,
+            self.centred(blend(weight, self.mean, other.mean), self.root),
+            other.centred(blend(weight, self.mean, other.mean), other.root),
+        )
 
     def scaled(self, factor: Array) -> "Sites":
         whitener = small.invert_lower(self.root)

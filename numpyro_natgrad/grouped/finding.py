@@ -24,7 +24,9 @@ TRIALS = 8
 class Trials:
     """The model's gradient and its priors' residuals at trial points."""
 
-    def __init__(self, model: Callable[[], Any], shapes: Mapping[str, Shape], forward: bool) -> None:
+    def __init__(
+        self, model: Callable[[], Any], shapes: Mapping[str, Shape], forward: bool
+    ) -> None:
         self._rng = np.random.default_rng(0)
         self._start = {n: TRIAL_START * self._rng.standard_normal(s) for n, s in shapes.items()}
 
@@ -58,7 +60,9 @@ class Trials:
         """Those whose residual is affine in their group, so that their joint prior is Gaussian."""
         move = self._move(layout, np.array([True]))
         back, middle, on = (self._at({n: s * x for n, x in move.items()})[1] for s in (-1, 0, 1))
-        return tuple(n for n in layout.axes if _agree(on[n] - middle[n], middle[n] - back[n], on[n]))
+        return tuple(
+            n for n in layout.axes if _agree(on[n] - middle[n], middle[n] - back[n], on[n])
+        )
 
     def _move(self, layout: Layout, moves: np.ndarray) -> dict[str, np.ndarray]:
         move = {}

@@ -241,7 +241,10 @@ class AutoHierarchicalNormal(AutoGuide):
         """Declare the model's sites, as point masses that carry their bijections' Jacobians."""
         values = {}
         for name, point in points.items():
-            bijection, event_dim = priors[name].bijection, self.prototype_trace[name]["fn"].event_dim
+            bijection, event_dim = (
+                priors[name].bijection,
+                self.prototype_trace[name]["fn"].event_dim,
+            )
             value = bijection(point)
             density = -bijection.log_abs_det_jacobian(point, value)
             density = sum_rightmost(density, jnp.ndim(density) - jnp.ndim(value) + event_dim)
@@ -249,7 +252,11 @@ class AutoHierarchicalNormal(AutoGuide):
         return values
 
     def _quantiles(self, model: Callable, params: Mapping, levels: Array) -> dict[str, Array]:
-        layout, mean, root = self._layout, params[self._name("loc")], params[self._name("scale_tril")]
+        layout, mean, root = (
+            self._layout,
+            params[self._name("loc")],
+            params[self._name("scale_tril")],
+        )
         rows = {layout.plate: jnp.arange(layout.size)} if layout.plate else {}
         if layout.axes:
             sites = [params[name] for name in self._site_names]
