@@ -1,4 +1,4 @@
-"""Find the cases: the built-in models, or a folder with `cases.py` and `reference.json`."""
+"""Find the cases: a built-in suite, or a folder with `cases.py` and `reference.json`."""
 
 import functools
 import json
@@ -6,7 +6,10 @@ import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.models import MODELS
+from benchmarks import everyday_models, models
+
+SUITES = {"regressions": models.MODELS, "everyday": everyday_models.MODELS}
+BUILT_IN = models.MODELS | everyday_models.MODELS
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,15 @@ class Case:
     name: str
     folder: Path | None = None
 
+    @property
+    def is_everyday(self):
+        """Whether the posterior may have several modes or none, so that no optimum is known."""
+        return self.folder is None and self.name in SUITES["everyday"]
+
     def load(self):
         """Return the model and its keyword arguments."""
         if self.folder is None:
-            model, data = MODELS[self.name]
+            model, data = BUILT_IN[self.name]
             return model, data()
         return _models_in(self.folder)[self.name], {}
 
@@ -30,9 +38,9 @@ class Case:
         return json.loads((self.folder / "reference.json").read_text()).get(self.name)
 
 
-def find_cases(folder=None, only=None):
-    """Return the folder's cases, or the built-in ones; `only` picks some by name."""
-    names = list(MODELS if folder is None else _models_in(folder))
+def find_cases(folder=None, only=None, suite="regressions"):
+    """Return the folder's cases, or else the suite's; `only` picks some by name."""
+    names = list(SUITES[suite] if folder is None else _models_in(folder))
     if unknown := [name for name in only or () if name not in names]:
         raise ValueError(f"No case named {', '.join(unknown)}. There are: {', '.join(names)}.")
     return [Case(name, folder) for name in only or names]

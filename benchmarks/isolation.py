@@ -1,6 +1,8 @@
 """Run a measurement in a process that has compiled nothing yet."""
 
 import multiprocessing
+import resource
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
@@ -25,6 +27,12 @@ def in_fresh_process(measure, case, *args):
 def in_this_process(measure, case, *args):
     """Return `measure(model, data, *args)`."""
     return measure(*case.load(), *args)
+
+
+def peak_bytes():
+    """Return the most memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _work(x64, measure, case, *args):

@@ -28,6 +28,7 @@ class Row:
     warm: float | None = None
     cold: float | None = None
     bar_overhead: float | None = None
+    to_pass: dict = field(default_factory=dict)
     moment_errors: dict | None = None
     best_dense_error: dict | None = None
     search: Search | None = None
@@ -65,11 +66,12 @@ def measure(problem, settings, peers, time_cold, nuts_cap):
     call = in_fresh_process if time_cold or not jax.config.jax_enable_x64 else in_this_process
     row = Row(case.name, problem.scorer.dim, problem.mark)
     try:
-        outcome = call(run_natgrad, case, settings)
+        outcome = call(run_natgrad, case, settings, problem.target)
     except Exception:
         traceback.print_exc()
     else:
         row.fits, row.warm, row.bar_overhead = outcome.fits, outcome.warm, outcome.bar_overhead
+        row.to_pass = outcome.to_pass
         row.cold = outcome.first if time_cold else None
         row.gaps = [problem.scorer.loss(fit.gaussian) - problem.best_loss for fit in row.fits]
         if "mcmc" in problem.reference and math.isfinite(row.gap):

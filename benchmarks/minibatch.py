@@ -1,14 +1,12 @@
 """Measure NatGradSVI on minibatches of large data, and its memory with many latents."""
 
 import argparse
-import resource
-import sys
 
 import jax
 import numpy as np
 
 from benchmarks import large_models, table
-from benchmarks.isolation import in_fresh_process
+from benchmarks.isolation import in_fresh_process, peak_bytes
 from benchmarks.ours import Settings, run_natgrad
 from benchmarks.peers import time_adam
 from benchmarks.search import search_adam
@@ -63,8 +61,7 @@ class _ManyLatents:
 
 def _fit_and_peak_bytes(model, data, settings):
     (fit,) = run_natgrad(model, data, settings).fits
-    unit = 1 if sys.platform == "darwin" else 1024
-    return fit, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return fit, peak_bytes()
 
 
 def _describe(fits, gaps):

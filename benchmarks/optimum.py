@@ -10,22 +10,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from scipy.optimize import minimize
 
-from benchmarks.cache import cached
 from benchmarks.guides import Gaussian
 
 # Nats gained by a whole round of L-BFGS, below which the optimum is found.
 TOLERANCE = 1e-4
 MAX_ROUNDS = 30
 ITERATIONS_PER_ROUND = 40
-
-
-def reference_for(case, scorer):
-    """Return the case's published reference, or else one with the best losses found here."""
-    if published := case.published_reference():
-        return published
-    # One loss serves as a fingerprint of the model and its data.
-    probe, _ = scorer.rough_loss(Gaussian(np.zeros(scorer.dim), np.full(scorer.dim, 1e-4)))
-    return {"best_loss": cached(f"optimum/{case.name}_{probe:.6g}", lambda: best_losses(scorer))}
 
 
 def best_losses(scorer):

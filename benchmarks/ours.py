@@ -10,6 +10,8 @@ from numpyro.infer import SVI, Trace_ELBO
 
 from benchmarks.clock import median_seconds, timed
 from benchmarks.guides import GUIDES, Gaussian, read_gaussian
+from benchmarks.scoring import Scorer
+from benchmarks.to_pass import TimeToPass, time_to_pass
 from numpyro_natgrad import NatGradSVI
 
 # The progress bar is timed on runs shorter than this, in seconds: its share is largest there.
@@ -23,6 +25,7 @@ class Settings(NamedTuple):
     natgrad_lr: float | None = None
     time_warm: bool = True
     time_bar: bool = False
+    pass_rates: tuple = ()  # the values of natgrad_lr whose time to pass is wanted
 
 
 class Fit(NamedTuple):
@@ -36,26 +39,29 @@ class Outcome(NamedTuple):
     first: float  # seconds from construction to the first result
     warm: float | None  # seconds for a whole `run` on an object that has run before
     bar_overhead: float | None  # extra time with the progress bar, as a share of `warm`
+    to_pass: dict[float | None, TimeToPass]  # by natgrad_lr
 
 
-def run_natgrad(model, data, settings):
-    """Fit once for each seed, then time further runs of the same object."""
+def run_natgrad(model, data, settings, target=None):
+    """Fit once for each seed, then time further runs. A loss of `target` or less passes."""
+
+    def build(rate):
+        optim = None if rate is None else optax.adam(0.01)
+        return NatGradSVI(model, GUIDES[settings.family](model), optim, natgrad_lr=rate)
 
     def run(svi, seed, **options):
         options = {"progress_bar": False} | options
         return svi.run(jax.random.key(seed), settings.steps, **options, **data)
 
     def first_run():
-        guide = GUIDES[settings.family](model)
-        optim = None if settings.natgrad_lr is None else optax.adam(0.01)
-        svi = NatGradSVI(model, guide, optim, natgrad_lr=settings.natgrad_lr)
-        return svi, guide, run(svi, 0)
+        svi = build(settings.natgrad_lr)
+        return svi, run(svi, 0)
 
     def summarise(result):
-        report = svi.report(result)
-        return Fit(read_gaussian(guide, result.params), bool(report.converged), int(report.steps))
+        report, gaussian = svi.report(result), read_gaussian(svi.guide, result.params)
+        return Fit(gaussian, bool(report.converged), int(report.steps))
 
-    (svi, guide, result), first = timed(first_run)
+    (svi, result), first = timed(first_run)
     fits = [summarise(result)]
     for seed in range(1, settings.seeds):
         start = _starting_params(model, data, settings.family, seed)
@@ -69,7 +75,11 @@ def run_natgrad(model, data, settings):
                 jax.block_until_ready(run(svi, 0, progress_bar=True))
                 with_bar = median_seconds(lambda seed: run(svi, seed, progress_bar=True))
             bar_overhead = with_bar / warm - 1
-    return Outcome(fits, first, warm, bar_overhead)
+    to_pass, scorer = {}, Scorer(model, data) if settings.pass_rates else None
+    for rate in settings.pass_rates:
+        tried = svi if rate == settings.natgrad_lr else build(rate)
+        to_pass[rate] = time_to_pass(tried, data, scorer, target, settings.steps)
+    return Outcome(fits, first, warm, bar_overhead, to_pass)
 
 
 def _starting_params(model, data, family, seed):

@@ -13,6 +13,7 @@ from benchmarks import table
 from benchmarks.cases import find_cases
 from benchmarks.guides import GUIDES, read_gaussian
 from benchmarks.problem import Problem
+from benchmarks.scoring import screened_loss
 from numpyro_natgrad import NatGradSVI
 from numpyro_natgrad.core.rules import Rule, as_rule
 
@@ -49,12 +50,9 @@ def _from_host(read):
 def fit(problem, svi, options):
     """Return the steps to a pass (None if the fit does not end with one) and the final gap."""
 
-    def gap(state, loss=problem.scorer.loss):
-        return loss(read_gaussian(svi.guide, state.params)) - problem.best_loss
-
-    def may_pass(gaussian):
-        loss, error = problem.scorer.rough_loss(gaussian)
-        return loss - 4 * error
+    def passes(state):
+        gaussian = read_gaussian(svi.guide, state.params)
+        return screened_loss(problem.scorer, gaussian, problem.target) <= problem.target
 
     state, first = svi.init(jax.random.key(options.seed), **problem.data), None
     checkpoints = np.geomspace(1, options.steps, 50).round()
@@ -62,11 +60,11 @@ def fit(problem, svi, options):
         state, _ = svi.update(state, **problem.data)
         is_over = options.natgrad_lr is None and svi.report(state).converged
         is_due = first is None and (is_over or step in checkpoints)
-        if is_due and gap(state, may_pass) <= problem.mark and gap(state) <= problem.mark:
+        if is_due and passes(state):
             first = step
         if is_over:
             break
-    final = gap(state)
+    final = problem.scorer.loss(read_gaussian(svi.guide, state.params)) - problem.best_loss
     return (first if final <= problem.mark else None), final
 
 

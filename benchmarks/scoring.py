@@ -18,6 +18,8 @@ NUM_PAIRS = 4096
 DRAW_SEED = 5
 # Enough pairs to tell that a fit is far from passing, at 1/32 of the cost.
 ROUGH_PAIRS = 128
+# A fit whose rough loss is this many standard errors over a target is not scored in full.
+SCREEN = 4.0
 
 
 def pass_mark(dim):
@@ -28,6 +30,12 @@ def pass_mark(dim):
 def entropy(cholesky):
     with np.errstate(divide="ignore"):
         return np.log(np.diag(cholesky)).sum() + len(cholesky) * (1 + math.log(2 * math.pi)) / 2
+
+
+def screened_loss(scorer, gaussian, target):
+    """Return the loss, or only its cheap estimate if that is well over `target`."""
+    loss, error = scorer.rough_loss(gaussian)
+    return scorer.loss(gaussian) if loss - SCREEN * error <= target else loss
 
 
 def _in_float64(method):

@@ -9,13 +9,12 @@ import numpy as np
 
 from benchmarks.adam import MAX_STEPS, SETTINGS, Adam
 from benchmarks.cache import cached
+from benchmarks.scoring import screened_loss
 
 # Each checkpoint is a fifth later than the last.
 CHECKPOINTS = np.geomspace(100, MAX_STEPS, 35).round().astype(int).tolist()
 # CPU seconds of stepping for one case, all settings together.
-BUDGET = 40.0
-# A checkpoint whose rough loss is this many standard errors over the target is not scored in full.
-SCREEN = 4.0
+BUDGET, EVERYDAY_BUDGET = 40.0, 10.0
 
 
 class Search(NamedTuple):
@@ -55,10 +54,8 @@ def _race(adam, scorer, target, budget):
             if not gaussian.is_finite():
                 del states[setting]
                 continue
-            loss, error = scorer.rough_loss(gaussian)
-            if loss - SCREEN * error <= target:
-                loss = scorer.loss(gaussian)
-                passed = loss <= target
+            loss = screened_loss(scorer, gaussian, target)
+            passed = loss <= target
             if passed or loss < closest[0]:
                 closest = (loss, setting, gaussian)
             if passed:

@@ -1,13 +1,13 @@
 """Write the results as Markdown."""
 
-import math
-from statistics import median
+from functools import partial
 
 LEGEND = """\
 Gaps are in nats, for the worst seed; steps are for the median seed. Adam's gap is at the checkpoint
 where it passed, or else its best. `>`: it had not passed, or NUTS had not finished, by then; the
 ratios count only that much. `†`: Adam's search was cut short by its cost. `~`: extrapolated from
-fewer steps. Moment errors are the worst mean's, in MCMC sds, and the range of sd over MCMC sd."""
+fewer steps. Moment errors are the worst mean's, in MCMC sds, and the range of sd over MCMC sd.
+"To pass" is a warm run of the first seed that ends at its first pass, with its steps."""
 
 
 def line(cells):
@@ -28,7 +28,7 @@ def nats(gap):
     return f"{gap:.3f}" if abs(gap) < 10 else f"{gap:.3g}"
 
 
-def columns(peers, time_warm, time_cold, with_moments):
+def columns(peers, time_warm, time_cold, with_moments, pass_rates=()):
     """Return, by title, the function that writes each column's cell for a row."""
     adam, nuts = "adam" in peers, "nuts" in peers
     candidates = [
@@ -39,6 +39,7 @@ def columns(peers, time_warm, time_cold, with_moments):
         (True, "steps", lambda row: f"{row.steps:,}" if row.fits else ""),
         (time_warm, "warm", lambda row: seconds(row.warm)),
         (time_cold, "cold", lambda row: seconds(row.cold)),
+        *((True, f"to pass ({rate_name(r)})", partial(_to_pass, r)) for r in pass_rates),
         (adam, "Adam gap", lambda row: nats(row.adam_gap)),
         (adam, "Adam rate", lambda row: row.search.setting),
         (adam, "Adam steps", lambda row: adam_steps(row.search)),
@@ -60,35 +61,14 @@ def adam_warm(search, times):
     return seconds(times.warm, "" if search.passed else "> ")
 
 
-def summary(rows):
-    """Yield the lines that sum up the table."""
-
-    def count(test):
-        return f"{sum(map(test, rows))} of {len(rows)}"
-
-    yield f"Pass on every seed: {count(lambda row: row.passed)}"
-    yield f"Within 1 nat or the pass mark: {count(lambda row: row.gap <= max(1, row.mark))}"
-    yield f"Converged on every seed: {count(lambda row: row.converged)}"
-    yield f"False claims of convergence: {sum(row.false_claims for row in rows)}"
-    yield f"Errors or non-finite fits: {sum(math.isinf(row.gap) for row in rows)}"
-    yield f"Median steps: {median(row.steps for row in rows):g}"
-    if rows[0].search:
-        yield f"Adam passes: {count(lambda row: row.adam_gap <= row.mark)}"
-    for peer, kind, title in [
-        ("adam", "warm", "Adam's time to pass"),
-        ("adam", "cold", "10,000 Adam steps"),
-        ("nuts", "warm", "NUTS"),
-        ("nuts", "cold", "NUTS"),
-    ]:
-        if getattr(rows[0], peer) and any(getattr(row, kind) for row in rows):
-            ratio = median(_speed_up(row, peer, kind) for row in rows)
-            yield f"Median {kind} speed-up over {title} (0 where we fail): {ratio:.2f}×"
-    if overheads := [row.bar_overhead for row in rows if row.bar_overhead is not None]:
-        yield f"Median cost of the progress bar: {median(overheads):+.1%} ({len(overheads)} cases)"
+def rate_name(rate):
+    return "default" if rate is None else f"natgrad_lr={rate:g}"
 
 
-def _speed_up(row, peer, kind):
-    return getattr(getattr(row, peer), kind) / getattr(row, kind) if row.passed else 0.0
+def _to_pass(rate, row):
+    if (found := row.to_pass.get(rate)) is None:
+        return ""
+    return f"{seconds(found.seconds, '' if found.passed else '> ')} ({found.steps:,})"
 
 
 def _gap(row):
