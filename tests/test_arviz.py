@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from models import KEY, X, Y, design, linear_posterior
 from numpyro import handlers
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import TraceEnum_ELBO
 from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from scipy import stats
@@ -213,3 +214,24 @@ def test_enumerated_sites_are_drawn_from_their_posterior_and_summed_out_of_log_p
     mixture = (stats.norm.pdf(y) + stats.norm.pdf(y, gap[:, None])) / 2
     log_p = stats.norm.logpdf(gap, 10) + np.log(mixture).sum(1)
     np.testing.assert_allclose(values(found, "sample_stats", "log_p"), log_p)
+
+
+def test_a_scan_is_simulated_from_its_own_past_and_scoped_names_are_kept_apart():
+    def walk(series):
+        with handlers.scope(prefix="trend"), numpyro.plate("parts", 2):
+            drift = numpyro.sample("drift", dist.Normal(0, 0.01)).sum()
+
+        def step(previous, observed):
+            return numpyro.sample("series", dist.Normal(previous + drift), obs=observed), None
+
+        scan(step, 0.0, series)
+
+    series = np.linspace(5.0, 100.0, 20)
+    svi = NatGradSVI(walk, AutoMultivariateNormal(walk))
+    coords = {"trend/parts": ["a", "b"]}
+    idata = svi.to_arviz(KEY, svi.init(KEY, series), series, prior=True, coords=coords)
+    assert list(idata["posterior"]["trend.drift"]["trend.parts"].values) == ["a", "b"]
+    paths = idata["prior_predictive"]["series"].values[0]
+    assert abs(paths[:, -1].mean()) < 0.6  # and not near the data's 100
+    assert np.diff(paths).std() == pytest.approx(1, abs=0.03)
+    np.testing.assert_array_equal(idata["observed_data"]["series"], series)

@@ -12,6 +12,8 @@ from numpyro_natgrad.posterior.fitted import Fitted
 
 # Larger chunks are no faster, and waste more on padding.
 MAX_CHUNK = 250
+# Compiling is most of a first call, and the higher levels make these programs no faster.
+COMPILER_OPTIONS = {"xla_backend_optimization_level": 1}
 
 
 def chunks(fn: Callable[..., Any], rows: np.ndarray, fitted: Fitted, *args: Any) -> Iterator[Any]:
@@ -21,12 +23,20 @@ def chunks(fn: Callable[..., Any], rows: np.ndarray, fitted: Fitted, *args: Any)
     if key not in compiled:
         call = partial(_call, fn)
         size = CHUNK_ELEMENTS // max(footprint(call, rows[0], (fitted, *args))[0], 1)
-        compiled[key] = jax.jit(jax.vmap(call, (0, None))), min(max(size, MIN_CHUNK), MAX_CHUNK)
+        run = jax.jit(jax.vmap(call, (0, None)), compiler_options=COMPILER_OPTIONS)
+        compiled[key] = run, min(max(size, MIN_CHUNK), MAX_CHUNK)
     run, size = compiled[key]
     shared = jax.device_put((fitted, *args))
+
+    def launch(start: int) -> Any:
+        return run(rows.take(np.arange(start, start + size), axis=0, mode="clip"), shared)
+
+    ahead = launch(0)
     for start in range(0, len(rows), size):
-        padded = rows.take(range(start, start + size), axis=0, mode="clip")
-        yield jax.tree.map(partial(_first, len(rows) - start), run(padded, shared))
+        part = jax.tree.map(partial(_first, len(rows) - start), ahead)
+        if start + size < len(rows):
+            ahead = launch(start + size)  # The device works on it while the caller has this one.
+        yield part
 
 
 def gather(parts: Iterator[Any], count: int) -> Any:

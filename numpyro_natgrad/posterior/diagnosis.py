@@ -10,6 +10,7 @@ from jax import Array
 from numpyro_natgrad.posterior.fitted import Fitted
 from numpyro_natgrad.posterior.importance import MAX_PARETO_K, NUM_DRAWS, moments, weigh
 from numpyro_natgrad.posterior.response import NoResponse, response_root
+from numpyro_natgrad.posterior.sample import Sample
 from numpyro_natgrad.report import Report
 
 # Errors of 0.5 sd in a mean and 50% in an sd mislead. Estimates that are made from the guide's
@@ -17,6 +18,8 @@ from numpyro_natgrad.report import Report
 MAX_MEAN_ERROR = 0.25
 MAX_SD_FACTOR = 1.25
 SITES_SHOWN = 8
+# From here, small errors in each latent add up to a high k.
+MANY_LATENTS = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +33,9 @@ class Diagnosis:
     mean_error: dict[str, float]  # in sds, by importance sampling; empty without it
     sd_ratio: dict[str, float]  # the posterior's sd over the guide's, likewise
     linear_response: dict[str, float]  # that ratio by linear response; empty for a dense guide
+    can_respond: bool  # whether linear response gives a Gaussian nearer the posterior
+    is_dense: bool  # whether the guide is one Gaussian with a full covariance
+    dim: int  # the number of latent values
     points: tuple[str, ...]  # the sites that the guide fixes at one value
     notes: tuple[str, ...]
 
@@ -57,17 +63,15 @@ class Diagnosis:
         if self.points:
             return "Use a guide with a spread, such as AutoMultivariateNormal."
         if any(map(_is_off, self.linear_response.values())):
-            return (
-                "The guide leaves out correlations. Fit AutoMultivariateNormal, or pass "
-                'correction="linear_response" to to_arviz.'
-            )
+            other = ', or pass correction="linear_response" to to_arviz' * self.can_respond
+            return f"The guide leaves out correlations. Fit AutoMultivariateNormal{other}."
         if self.can_resample:
             return 'Pass correction="importance" to to_arviz.'
-        return (
-            "Use a dense guide if this is not one, reparameterise the model (non-centre its "
-            "hierarchies), or check against NUTS. With hundreds of latents k is often high "
-            "though each marginal is about right."
-        )
+        first = "Reparameterise" if self.is_dense else "Fit AutoMultivariateNormal, reparameterise"
+        advice = f"{first} the model (non-centre any hierarchy), or check against NUTS."
+        if self.dim >= MANY_LATENTS:
+            advice += " With so many latents, k is often high though each marginal is about right."
+        return advice
 
     def _faults(self) -> list[str]:
         faults = []
@@ -113,20 +117,23 @@ class Diagnosis:
 
 def diagnose(fitted: Fitted, key: Array, report: Report) -> Diagnosis:
     notes, root, identity = [], None, None
-    if fitted.program.binding.natural and not fitted.gaussian_shape.is_one_dense:
+    is_gaussian = bool(fitted.program.binding.natural)
+    is_dense = is_gaussian and fitted.gaussian_shape.is_one_dense
+    if is_gaussian and not is_dense:
         try:
             root = response_root(fitted)
             identity = np.eye(len(root))  # lets one program make both kinds of draw
         except NoResponse as reason:
             notes.append(str(reason))
-    weights = weigh(fitted, key, NUM_DRAWS, identity)
+    sample = Sample(fitted, key, NUM_DRAWS, identity)
+    weights = weigh(sample)
     if weights.is_imprecise:
         notes.append("Rounding blurs the importance weights: call numpyro.enable_x64().")
 
-    mean_error, sd_ratio, response = {}, {}, {}
+    mean_error, sd_ratio, response, can_respond = {}, {}, {}, False
     is_reliable, equal = weights.is_reliable, np.full(NUM_DRAWS, 1 / NUM_DRAWS)
     if is_reliable or root is not None:
-        found = moments(fitted, key, np.stack([equal, weights.normalised]), identity)
+        found = moments(sample, np.stack([equal, weights.normalised]))
     with np.errstate(all="ignore"):
         if is_reliable:
             shifts = {name: (m.mean[1] - m.mean[0]) / m.sd[1] for name, m in found.items()}
@@ -135,8 +142,12 @@ def diagnose(fitted: Fitted, key: Array, report: Report) -> Diagnosis:
             }
             sd_ratio = _worst({name: m.sd[1] / m.sd[0] for name, m in found.items()})
         if root is not None:
-            wider = moments(fitted, key, equal[None], root)
+            widened = Sample(fitted, key, NUM_DRAWS, root)
+            wider = moments(widened, equal[None])
             response = _worst({name: wider[name].sd[0] / m.sd[0] for name, m in found.items()})
+            can_respond = weigh(widened).elbo > weights.elbo
+    if not can_respond and any(map(_is_off, response.values())):
+        notes.append("Linear response is no nearer the posterior than the guide: it may overshoot.")
     return Diagnosis(
         report,
         weights.pareto_k,
@@ -145,6 +156,9 @@ def diagnose(fitted: Fitted, key: Array, report: Report) -> Diagnosis:
         mean_error,
         sd_ratio,
         response,
+        can_respond,
+        is_dense,
+        sample.dim,
         weights.points,
         tuple(notes),
     )

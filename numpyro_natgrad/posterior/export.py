@@ -10,9 +10,11 @@ from jax import Array
 
 from numpyro_natgrad.posterior.chunks import chunks, gather
 from numpyro_natgrad.posterior.fitted import Fitted
-from numpyro_natgrad.posterior.groups import DrawGroups, Groups
+from numpyro_natgrad.posterior.groups import SIMULATION_KEYS, DrawGroups, Groups
 from numpyro_natgrad.posterior.importance import MAX_PARETO_K, NUM_DRAWS, resample, weigh
+from numpyro_natgrad.posterior.keys import DRAWS, SIMULATIONS, key_data
 from numpyro_natgrad.posterior.response import response_root
+from numpyro_natgrad.posterior.sample import Sample
 from numpyro_natgrad.posterior.sites import Variable
 from numpyro_natgrad.startup import Inputs
 
@@ -41,12 +43,14 @@ def to_arviz(
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ, which the extra 'arviz' installs.") from error
 
-    draws = _resampled(fitted, key, count) if correction == "importance" else np.arange(count)
+    is_resampled = correction == "importance"
+    draws = _resampled(fitted, key, count) if is_resampled else key_data(key, DRAWS, count)
     root = response_root(fitted) if correction == "linear_response" else None
-    rows = np.column_stack([draws, np.arange(count)])
+    # A draw that is resampled twice gets new noise each time.
+    rows = np.hstack([draws[:, None], key_data(key, SIMULATIONS, count, SIMULATION_KEYS)])
 
     def draw(new: Inputs | None) -> Groups:
-        return _join(chunks(DrawGroups(bool(prior)), rows, fitted, key, root, new), count)
+        return _join(chunks(DrawGroups(bool(prior)), rows, fitted, root, new), count)
 
     if predictions is None:
         groups = draw(None)
@@ -60,7 +64,9 @@ def to_arviz(
             groups = draw(second)
     _warn_of_points(groups["posterior"], count)
 
-    if unknown := sorted(set(dims).difference(*groups.values())):
+    dims = {_label(name): axes for name, axes in dims.items()}
+    coords = {_label(dim): labels for dim, labels in coords.items()}
+    if unknown := sorted(set(dims) - {_label(name) for group in groups.values() for name in group}):
         raise ValueError(f"dims has names that match no site: {unknown}.")
     datasets = {name: _dataset(name, group, dims) for name, group in groups.items() if group}
     datasets = _labelled(datasets, coords)
@@ -72,13 +78,14 @@ def to_arviz(
 
 
 def _resampled(fitted: Fitted, key: Array, count: int) -> np.ndarray:
-    weights = weigh(fitted, key, max(NUM_DRAWS, PROPOSALS_PER_DRAW * count))
+    proposals = Sample(fitted, key, max(NUM_DRAWS, PROPOSALS_PER_DRAW * count))
+    weights = weigh(proposals)
     if not weights.is_reliable:
         raise ValueError(
             f"Pareto k is {weights.pareto_k:.2f}, and importance resampling needs it under "
             f"{MAX_PARETO_K}. svi.diagnose says what to try instead."
         )
-    return resample(weights.normalised, count, key)
+    return proposals.keys[resample(weights.normalised, count, key)]
 
 
 def _join(parts: Iterator[Groups], count: int) -> Groups:
@@ -99,12 +106,19 @@ def _warn_of_points(posterior: Mapping[str, Variable], count: int) -> None:
         warnings.warn("The guide is a point estimate, so all draws are the same.", stacklevel=4)
 
 
+def _label(name: str) -> str:
+    """`handlers.scope` joins names with a slash, which a `DataTree` and netCDF both refuse."""
+    return name.replace("/", ".")
+
+
 def _dataset(group: str, sites: Mapping[str, Variable], dims: Mapping[str, Sequence[str]]) -> Any:
     import xarray
 
     leading = [] if group == "observed_data" else ["chain", "draw"]
     arrays = {}
-    for name, site in sites.items():
+    for name, site in zip(map(_label, sites), sites.values(), strict=True):
+        if name in arrays:
+            raise ValueError(f"Two sites are called '{name}' once '/' is written as '.'.")
         given = dims.get(name, ())
         given = [given] if isinstance(given, str) else list(given)
         if len(given) > len(site.plates) and group != "log_likelihood":  # which has no event axes
@@ -112,7 +126,8 @@ def _dataset(group: str, sites: Mapping[str, Variable], dims: Mapping[str, Seque
                 f"dims['{name}'] is {given}, but the site has {len(site.plates)} axes."
             )
         axes = [*given, *site.plates[len(given) :]][: len(site.plates)]
-        arrays[name] = leading + [a or f"{name}_dim_{i}" for i, a in enumerate(axes)], site.value
+        axes = [_label(axis or f"{name}_dim_{i}") for i, axis in enumerate(axes)]
+        arrays[name] = leading + axes, site.value
     attrs = {"inference_library": "numpyro_natgrad", "sample_dims": leading}
     return xarray.Dataset(arrays, attrs=attrs if leading else None)
 

@@ -16,6 +16,10 @@ from numpyro_natgrad.startup import Inputs
 from numpyro_natgrad.startup.explain import AllRows
 from numpyro_natgrad.startup.site_checks import Trace, is_latent
 
+# Folding this into a key gives one that splitting it does not. Unlike a split's, its cost is
+# compiled away if only the original key is used, as it usually is.
+FAR = 2**31 - 1
+
 
 class Draw(NamedTuple):
     trace: Trace  # the model's
@@ -61,9 +65,8 @@ class Fitted:
         """
         if root is None:
             return self._draw(key, self.program.settings.guide)
-        key, noise_key = jax.random.split(key)
-        q, noise = self.gaussian, jax.random.normal(noise_key, root.shape[:1])
-        draw = self.draw_at(key, q.mean() + q.colour(root @ noise))
+        q, noise = self.gaussian, jax.random.normal(key, root.shape[:1])
+        draw = self.draw_at(jax.random.fold_in(key, FAR), q.mean() + q.colour(root @ noise))
         log_q = (q.dim - noise @ noise) / 2 - q.entropy() - jnp.log(jnp.diagonal(root)).sum()
         return draw._replace(log_q=draw.log_q + log_q)
 
@@ -79,8 +82,8 @@ class Fitted:
         return AllRows(handlers.substitute(handlers.seed(fn, key), substitute_fn=parameter))
 
     def _draw(self, key: Array, guide: Callable[..., Any]) -> Draw:
-        guide_key, model_key = jax.random.split(key)
-        guided = sample_sites(self.trace(self._bound(guide, guide_key)))
+        model_key = jax.random.fold_in(key, FAR)
+        guided = sample_sites(self.trace(self._bound(guide, key)))
         latents = {name: site["value"] for name, site in guided.items() if is_latent(site)}
         trace = self.trace(self.model(model_key, latents))
         unguided = [s for name, s in trace.items() if is_latent(s) and name not in latents]

@@ -4,19 +4,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
 from numpyro_natgrad.posterior import sites
 from numpyro_natgrad.posterior.fitted import Fitted
-from numpyro_natgrad.posterior.sites import Simulate, Variable, is_data, is_simulated, variables
+from numpyro_natgrad.posterior.keys import as_keys
+from numpyro_natgrad.posterior.simulation import Simulate, is_simulated
+from numpyro_natgrad.posterior.sites import Variable, is_data, variables
 from numpyro_natgrad.startup import Inputs
 from numpyro_natgrad.startup.site_checks import Site, Trace, is_latent
 
 Groups = dict[str, dict[str, Variable]]
+SIMULATION_KEYS = 5
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class DrawGroups:
     with_prior: bool
 
     def __call__(
-        self, row: Array, fitted: Fitted, key: Array, root: Array | None, new: Inputs | None
+        self, row: Array, fitted: Fitted, root: Array | None, new: Inputs | None
     ) -> Groups:
-        """`row` is (draw, position): a draw that is resampled twice gets new noise each time."""
-        trace, log_p, log_q = fitted.draw(jax.random.fold_in(key, row[0]), root)
-        keys = jax.random.split(jax.random.fold_in(key, jnp.invert(row[1].astype("uint32"))), 5)
+        """`row` holds the draw's key, and then `SIMULATION_KEYS` more."""
+        key, *keys = as_keys(row)
+        trace, log_p, log_q = fitted.draw(key, root)
         latents = {name: site["value"] for name, site in trace.items() if is_latent(site)}
         replicated = fitted.trace(Simulate(fitted.model(keys[0], latents), keys[0]))
         groups = {

@@ -2,17 +2,14 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from numpyro_natgrad.posterior.chunks import chunks, gather
-from numpyro_natgrad.posterior.fitted import Fitted
-from numpyro_natgrad.posterior.sites import Variable, is_unknown, variables
-from numpyro_natgrad.startup.site_checks import is_latent
+from numpyro_natgrad.posterior.chunks import gather
+from numpyro_natgrad.posterior.keys import RESAMPLING, generator
+from numpyro_natgrad.posterior.sample import Sample
 
 # Pareto k then has a standard error of about 0.1.
 NUM_DRAWS = 4000
@@ -31,6 +28,7 @@ class Weights(NamedTuple):
     normalised: np.ndarray
     pareto_k: float
     efficiency: float  # the effective sample size of the raw weights, over their number
+    elbo: float  # the mean log weight
     is_imprecise: bool  # whether rounding alone makes the weights vary notably
     points: tuple[str, ...]  # the latent sites that the guide never varies
 
@@ -44,25 +42,18 @@ class Moments(NamedTuple):
     sd: np.ndarray
 
 
-class _Sample(NamedTuple):
-    log_densities: tuple[Any, Any]
-    latents: dict[str, Variable]
-    derived: dict[str, Variable]
-
-
-def weigh(fitted: Fitted, key: Array, count: int, root: np.ndarray | None = None) -> Weights:
-    """The weights of draws 0 to `count`, which are `fitted.draw(fold_in(key, i), root)`."""
-    first = next(_samples(fitted, key, count, root)).latents
+def weigh(sample: Sample) -> Weights:
+    count = len(sample.keys)
     points = tuple(
         name
-        for name, site in first.items()
+        for name, site in sample.first.items()
         if site.value.size and site.value.dtype.kind == "f" and (site.value == site.value[0]).all()
     )
-    log_p, log_q = gather((s.log_densities for s in _samples(fitted, key, count, root)), count)
+    log_p, log_q = gather((chunk.log_densities for chunk in sample), count)
     log_weights = log_p.astype(float) - log_q
     # A point mass has no density, though its weights would look perfect.
     if points or not np.isfinite(log_weights.max()):
-        return Weights(np.full(count, 1 / count), np.inf, 0.0, False, points)
+        return Weights(np.full(count, 1 / count), np.inf, 0.0, -np.inf, False, points)
 
     eps = np.finfo(log_p.dtype).eps
     rounding = ROUNDING_ULPS * eps * np.median(np.abs(log_p) + np.abs(log_q))
@@ -74,21 +65,20 @@ def weigh(fitted: Fitted, key: Array, count: int, root: np.ndarray | None = None
     weights = np.minimum(weights, count**0.5 * weights.mean())  # Ionides (2008)
     pareto_k = 0.0 if is_equal else _pareto_k(log_weights)
     is_imprecise = bool(rounding > NOTABLE_SPREAD)
-    return Weights(weights / weights.sum(), pareto_k, efficiency, is_imprecise, points)
+    elbo = float(log_weights.mean())
+    return Weights(weights / weights.sum(), pareto_k, efficiency, elbo, is_imprecise, points)
 
 
-def moments(
-    fitted: Fitted, key: Array, weights: np.ndarray, root: np.ndarray | None = None
-) -> dict[str, Moments]:
+def moments(sample: Sample, weights: np.ndarray) -> dict[str, Moments]:
     """Each site's moments under each row of `weights`, with one chunk in memory at a time."""
     origins: dict[str, np.ndarray] = {}  # a mean of many sds would cancel the variance's digits
     sums: dict[str, Any] = defaultdict(float)
     start = 0
     with np.errstate(all="ignore"):
-        for sample in _samples(fitted, key, weights.shape[1], root):
-            part = weights[:, start : start + len(sample.log_densities[0])]
+        for chunk in sample:
+            part = weights[:, start : start + len(chunk.log_densities[0])]
             start += part.shape[1]
-            for name, site in (sample.latents | sample.derived).items():
+            for name, site in (chunk.latents | chunk.derived).items():
                 flat = site.value.reshape(len(site.value), -1).astype(float)
                 offsets = flat - origins.setdefault(name, flat[0].copy())
                 sums[name] += np.stack([part @ offsets, part @ offsets**2])
@@ -100,19 +90,9 @@ def moments(
 
 def resample(weights: np.ndarray, count: int, key: Array) -> np.ndarray:
     """Systematic resampling, which repeats a draw only where its weight demands it."""
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = generator(key, RESAMPLING)
     marks = (np.arange(count) + rng.random()) / count
     return rng.permutation(np.searchsorted(np.cumsum(weights)[:-1], marks))
-
-
-def _samples(fitted: Fitted, key: Array, count: int, root: np.ndarray | None) -> Iterator[_Sample]:
-    return chunks(_sample, np.arange(count), fitted, key, root)
-
-
-def _sample(index: Array, fitted: Fitted, key: Array, root: Array | None) -> _Sample:
-    trace, log_p, log_q = fitted.draw(jax.random.fold_in(key, index), root)
-    derived = variables(trace, lambda site: is_unknown(site) and not is_latent(site))
-    return _Sample((log_p, log_q), variables(trace, is_latent), derived)
 
 
 def _pareto_k(log_weights: np.ndarray) -> float:

@@ -11,6 +11,7 @@ from numpyro_natgrad.posterior.chunks import MAX_CHUNK
 from numpyro_natgrad.posterior.fitted import Fitted
 from numpyro_natgrad.posterior.importance import moments
 from numpyro_natgrad.posterior.response import NoResponse, response_precision
+from numpyro_natgrad.posterior.sample import Sample
 from numpyro_natgrad.posterior.sites import unwrapped
 from numpyro_natgrad.startup.site_checks import Site, is_latent
 
@@ -23,7 +24,7 @@ def name_runaways(fitted: Fitted) -> str:
     if not (flat := _flat_sites(fitted)):
         return ""
     weights = np.full((1, MAX_CHUNK), 1 / MAX_CHUNK)
-    found = moments(fitted, jax.random.key(0), weights, _widening(fitted))
+    found = moments(Sample(fitted, jax.random.key(0), MAX_CHUNK, _widening(fitted)), weights)
     sds = {name: np.nan_to_num(found[name].sd, nan=np.inf).max(initial=0) for name in flat}
     names = [repr(name) for name, sd in sds.items() if sd >= max(sds.values()) / LEAD]
     return f"Of the sites with flat priors, the data constrain {' and '.join(names)} the least."

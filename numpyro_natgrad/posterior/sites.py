@@ -1,9 +1,7 @@
 """What a trace's sites hold, and what their axes are called."""
 
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.primitives import Messenger
 
 from numpyro_natgrad.reading import pinning
 from numpyro_natgrad.startup.site_checks import Site, Trace, is_latent, is_observation
@@ -75,24 +72,3 @@ def _plates(site: Site, shape: tuple[int, ...]) -> tuple[str | None, ...]:
         if len(names) == len(frames) or site["type"] == "sample":
             return tuple(map(names.get, range(len(shape))))
     return (None,) * len(shape)
-
-
-class Simulate(Messenger):
-    """Replaces observations by draws, so that the data need not be taken out of the call."""
-
-    def __init__(self, fn: Callable[..., Any], key: Array) -> None:
-        super().__init__(fn)
-        self.key = key
-
-    def process_message(self, site: Site) -> None:
-        if not is_data(site):
-            return
-        fn, shape = site["fn"], jnp.shape(site["value"])
-        fn = fn.expand(jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim]))
-        key = jax.random.fold_in(self.key, zlib.crc32(site["name"].encode()) >> 1)
-        with suppress(NotImplementedError):  # A likelihood may have a density and no sampler.
-            site["value"], site["is_simulated"] = fn.sample(key), True
-
-
-def is_simulated(site: Site) -> bool:
-    return site.get("is_simulated", False)
