@@ -233,18 +233,19 @@ class StepObjective:
         def energy(draws: tuple[Array, Array], context: tuple[Any, Any]) -> Array:
             return self._evaluate(objective.loss, self.key, context, draws)[0]
 
-        def conditional(theta: Array, context: tuple[Any, Any]) -> tuple[Array, Array]:
+        def conditional(theta: Array, context: tuple[Any, Any]) -> tuple[Array, Array, Array]:
             (first, _), (last, _) = (sites[0] for sites in objective.binding.sites)
             params = objective.params(self.batch.put(self.blocks, context[0]), context[1])
             call = Call(params, self.key, self.rows, objective.inputs)
             fn = layers(call.trace(Pin(objective.guide, {first: theta}))[last]["fn"])[-1]
-            return fn.loc.reshape(q.blocks[1].mean.shape), fn.root.reshape(q.blocks[1].root.shape)
+            shape = q.blocks[1].mean.shape
+            return fn.loc.reshape(shape), fn.root.reshape(*shape, -1), fn.prior_precision
 
         key, grad = (
             jax.random.fold_in(self.key, 0),
             partial(differentiate, forward=objective.forward),
         )
-        return Grouped.draw(key, q, jax.jit(energy, inline=True), conditional, grad)
+        return Grouped.draw(key, q, *(jax.jit(f, inline=True) for f in (energy, conditional)), grad)
 
     def _is_current(self, others: Any) -> bool:
         return all(map(operator.is_, jax.tree.leaves(others), jax.tree.leaves(self.others)))

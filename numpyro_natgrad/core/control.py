@@ -29,7 +29,8 @@ RESTART_CLOSER = 4.0
 RESTART_DRIFT = 10.0
 # or when two gradients running are this many times the usual, as on new data.
 RESTART_JUMP = 100.0
-# It also restarts while this many steps running gain this many nats, and the gain lasts.
+# It also restarts while this many steps running gain this many nats, and the gain lasts. Noise does
+# that now and then, so a longer average takes a longer streak.
 RESTART_STREAK = 2
 CLEAR_GAIN = 1.0
 # A descent shortens a few steps. Where that goes on, as in a neural network, full steps keep
@@ -134,7 +135,8 @@ def observe(
     is_closer = ~(closer * latest.max() >= usual * control.noise_share + drift)
     is_drifting = drift > RESTART_DRIFT * control.noise
     has_jumped = (latest.min() > RESTART_JUMP * control.usual_gain) & (control.count > 1)
-    is_descending = (descent.streak >= RESTART_STREAK / control.ceiling) | jnp.isinf(usual)
+    streak = RESTART_STREAK / control.ceiling + control.count // NIMBLE_STEPS
+    is_descending = (descent.streak >= streak) | jnp.isinf(usual)
     restarts = (is_closer | is_drifting | has_jumped | is_descending) & ~(usual < negligible)
 
     is_relapse = restarts & (control.count > 2)

@@ -39,6 +39,7 @@ class Estimate(NamedTuple):
     # The share of the curvature that such products miss, as it lies in kinks like that of |z|.
     unseen_curvature: Array | float = 0.0
     loss_at_mean: Array | float = -jnp.inf  # with every draw at the mean, where that is known
+    reach: Array | None = None  # how far each mean may move in one step, in its own units
     blocks: tuple[Any, ...] | None = None  # q's, if they have new local coordinates
 
     @property

@@ -29,6 +29,9 @@ DRAWS_PER_WIDTH = 4
 # Within this gain of its optimum a group takes the unbiased estimate. Further out, it takes the
 # one that is exact for a Gaussian likelihood.
 NEAR_GAIN = 0.5
+# The groups' prior precision changes by at most this many e-folds a step. While their sites are
+# wrong, it would pay θ to silence them by closing the funnel, and it is slow to open again.
+PRIOR_E_FOLDS = 2.0
 
 Context = tuple[Any, Any]  # (blocks, others)
 
@@ -51,7 +54,8 @@ class Grouped:
 
     # Of the draws (θ, ε): −log p − log det root.
     energy: Callable[[tuple[Array, Array], Context], Array]
-    conditional: Callable[[Array, Context], tuple[Array, Array]]  # loc and root, given θ
+    # Given θ: loc, root, and the diagonal of the prior's precision.
+    conditional: Callable[[Array, Context], tuple[Array, Array, Array]]
     probes: Probes
     noise: Array  # (1 + directions, rows, n): ε at the centre, then along each direction
     differentiate: Callable[[Callable], Callable]
@@ -72,7 +76,7 @@ class Grouped:
         def visit(theta: Array, noise: Array) -> _Point:
             gradient = self.differentiate(lambda draws: self._log_ratio(q, draws, context))
             values, (by_theta, by_noise) = jax.vmap(lambda e: gradient((theta, e)))(_both(noise))
-            loc, root = self.conditional(theta, context)
+            loc, root, _ = self.conditional(theta, context)
             plus, minus = linalg.times(root, share * by_noise)
             offset, parts = linalg.times(root, noise), ((plus + minus) / 2, (plus - minus) / 2)
             return _Point(values.mean(), by_theta.mean(0), loc, root, offset, *parts)
@@ -91,6 +95,7 @@ class Grouped:
             hessian_factors=None,
             hessian_times=lambda vector: vector,  # never asked for
             loss_at_mean=points.value[0] - self._entropy(q),
+            reach=q.join([self._reach(dense.mean, context), jnp.full_like(slope, jnp.inf)]),
             blocks=(dense, choose(all_finite(sites), sites, q.blocks[1])),
         )
 
@@ -107,6 +112,13 @@ class Grouped:
             return jax.vmap(lambda e: self._log_ratio(q, (theta, e), context))(_both(noise)).mean()
 
         return probes.mean(self._map(visit, probes, q, context)) - self._entropy(q)
+
+    def _reach(self, theta: Array, context: Context) -> Array:
+        def log_precision(theta: Array) -> Array:
+            precision = self.conditional(theta, context)[2]
+            return jnp.log(jnp.where(precision > 0, precision, 1)).sum() / len(precision)
+
+        return PRIOR_E_FOLDS / jnp.abs(jnp.nan_to_num(self.differentiate(log_precision)(theta)[1]))
 
     def _entropy(self, q: Product) -> Array:
         return q.select((True, False)).entropy()
@@ -168,6 +180,7 @@ class Grouped:
         gain = (slope**2).sum(-1) / 2 + ((fitted / stiffness) ** 2).sum((-2, -1)) / 4
         excess = jnp.where(gain[:, None, None] < NEAR_GAIN, unbiased, fitted / stiffness)
         inner = linalg.symmetrise(excess) + linalg.identity_like(excess)
+        slope, cross = slope / stiffness[..., 0], cross / stiffness
         curvature = Curvature(inner, cross, as_map(cross), as_map(drift))
         return sites.centred(points.loc[0], root), slope, curvature
 

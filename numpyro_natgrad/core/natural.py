@@ -39,6 +39,9 @@ RETREAT = 0.1
 # many steps without a restart. For a large guide that is not dense the factor is far smaller.
 RESCUE_PRECISION = 1e12
 RESCUE_STEPS = 16
+# Groups wait while their globals descend by this many nats a step. Otherwise they would take up
+# the globals' error, and then cancel each move that corrects it.
+WAITING_GAIN = 100.0
 # With fewer rows than this for each mean, a step on a minibatch's curvature is unstable.
 ROWS_PER_MEAN = 3
 
@@ -162,6 +165,10 @@ class NaturalStep:
             size, local_size = (jnp.where(is_rescue, own, given_size) for own in (size, local_size))
 
         sizes = [local_size if is_local else size for is_local in self.local]
+        if state.globals_gain is not None and self.rule is None:
+            gain = control.last.first(q.blocks[0].width).gain()
+            waits = (control.count < MIN_AVERAGED) & ~(gain < WAITING_GAIN)
+            sizes[1] = jnp.where(waits, 0, sizes[1])
         manner = self.local, self.rule, self.is_automatic, is_rescue
         proposal = Proposal(q, estimate, solution.direction, sizes, *manner)
         found = proposal.search(lambda new: estimator.quick_loss(new, others), ~is_finite)
@@ -264,7 +271,7 @@ class NaturalStep:
         return min(1.0, self.batch_size / (ROWS_PER_MEAN * max(dim, 1)))
 
     def _needs_rescue(self, q: Product, estimate: Estimate, size: Array) -> Array:
-        is_sampled = estimate.hessian_factors is None and not q.is_one_dense
+        is_sampled = estimate.hessian_factors is None and (len(q.blocks) > 1 or not q.is_one_dense)
         most = MAX_SAMPLED_PRECISION if is_sampled else RESCUE_PRECISION
         largest = jnp.array([h.max() for h in jax.tree.leaves(estimate.curvatures)]).max()
         return (self.rule is None) & (size < 1) & (size * largest > most)

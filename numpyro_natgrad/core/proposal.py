@@ -108,6 +108,7 @@ class Proposal:
         is_far = estimate.slope @ self.direction / 2 > STRETCH_GAIN
         is_free = jnp.logical_or(self.is_automatic, self.is_rescue)
         factor, min_share = (0.5, 0.5**MAX_HALVINGS) if rule is None else (rule.factor, tiny)
+        sizes = jnp.array(self.sizes)
         gradient = weights * q.push(estimate.slope[None])[0]
 
         def worst_loss(new: Product, share: Array) -> Array:
@@ -128,8 +129,9 @@ class Proposal:
             loss_of,
             worst_loss,
             clamp=is_free,
-            may_stretch=is_free & is_far & (jnp.array(self.sizes).min() > STRETCH_SIZE),
+            may_stretch=is_free & is_far & (jnp.where(sizes > 0, sizes, 1).min() > STRETCH_SIZE),
             is_skipped=jnp.array(False),
             factor=factor,
             min_share=jnp.where(is_broken, MIN_WITHDRAWAL_SHARE, min_share),
+            reach=None if estimate.reach is None else jnp.where(is_broken, jnp.inf, estimate.reach),
         )

@@ -35,11 +35,13 @@ def search(
     is_skipped: Array,
     factor: float,
     min_share: Array | float,
+    reach: Array | None = None,
 ) -> Search:
     """Try `propose(share, clamp)` until its loss is under `worst_loss`, then stretch it.
 
     A failed step is first clamped, then shrunk by `factor` while its share is above `min_share`.
-    One loop does all of it, so that the model is compiled into it once.
+    No mean moves by more than its `reach`. One loop does all of it, so that the model is
+    compiled into it once.
     """
 
     def attempt(state: Search) -> Search:
@@ -52,6 +54,9 @@ def search(
             lambda: doubled().blocks,
             lambda: propose(state.share, state.clamp).blocks,
         )
+        if reach is not None:
+            new = q._replace(blocks=blocks)
+            blocks = new.with_mean(jnp.clip(new.mean(), q.mean() - reach, q.mean() + reach)).blocks
         loss = lax.cond(
             all_finite(blocks),
             lambda: loss_of(q._replace(blocks=blocks)).astype(state.loss.dtype),

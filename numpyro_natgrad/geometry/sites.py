@@ -92,11 +92,9 @@ class Sites(NamedTuple):
         return (small.sandwich(other.root.mT, other.precision - self.precision) ** 2).sum() / 4
 
     def averaged(self, other: "Sites", weight: Array) -> "Sites":
-        return blend(
-            weight,
-            self.centred(blend(weight, self.mean, other.mean), self.root),
-            other.centred(blend(weight, self.mean, other.mean), other.root),
-        )
+        # About one mean, this is the average of the natural parameters.
+        mean = blend(weight, self.mean, other.mean)
+        return blend(weight, self.centred(mean, self.root), other.centred(mean, other.root))
 
     def scaled(self, factor: Array) -> "Sites":
         whitener = small.invert_lower(self.root)
@@ -110,6 +108,5 @@ class Sites(NamedTuple):
         """
         before = small.sandwich(self.root.mT, self.precision)
         values, vectors = linalg.eigh(before + change)
-        values = jnp.maximum(values, jnp.finfo(values.dtype).eps ** 0.5)
-        after = small.product(vectors * values[..., None, :], vectors.mT)
-        return after - before, after
+        change -= small.product(vectors * jnp.minimum(values, 0)[..., None, :], vectors.mT)
+        return change, before + change

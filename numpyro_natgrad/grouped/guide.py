@@ -112,13 +112,13 @@ class AutoHierarchicalNormal(AutoGuide):
                 sites = [array[index] for array in sites]
             # The model's own plates would clash with the one that is open here.
             stack.close()
-            loc, precision_root, priors = self._condition(model, theta, mean, sites, rows)
+            fields, priors = self._condition(model, theta, mean, sites, rows)
             if plate is not None:
                 stack.enter_context(plate)
                 spare = tuple(range(1, -plate.dim))
-                loc, precision_root = (jnp.expand_dims(x, spare) for x in (loc, precision_root))
+                fields = [jnp.expand_dims(field, spare) for field in fields]
             spec = Groups(f"_{name('latent')}", self._site_names, layout.plate)
-            fn = Conditional(loc, precision_root)
+            fn = Conditional(*fields)
             drawn = numpyro.sample(f"_{name('groups')}", fn, infer={**AUXILIARY, GROUPS: spec})
             values = self._emit(layout.from_rows(drawn.reshape(len(drawn), -1)), priors)
         return self._emit(points, priors) | values
@@ -218,8 +218,8 @@ class AutoHierarchicalNormal(AutoGuide):
 
     def _condition(
         self, model: Callable, theta: Array, mean: Array, sites: Sequence[Array], rows: Mapping
-    ) -> tuple[Array, Array, dict[str, Prior]]:
-        """The groups' means given θ, the Cholesky factors of their precisions, and the priors."""
+    ) -> tuple[list[Array], dict[str, Prior]]:
+        """The fields of the groups' `Conditional` given θ, and the priors."""
         layout, (centre, precision, tilt) = self._layout, sites
 
         def residual(groups: Array) -> tuple[Array, dict[str, Prior]]:
@@ -235,7 +235,8 @@ class AutoHierarchicalNormal(AutoGuide):
         root = small.cholesky(precision + small.product(slopes, slopes.mT))
         force = tilt @ jnp.append(theta - mean, 1) - linalg.times(slopes, at_centre)
         inverse = small.invert_lower(root)
-        return centre + linalg.times(inverse.mT, linalg.times(inverse, force)), root, priors
+        loc = centre + linalg.times(inverse.mT, linalg.times(inverse, force))
+        return [loc, root, (slopes**2).sum(-1)], priors
 
     def _emit(self, points: Mapping[str, Array], priors: Mapping[str, Prior]) -> dict[str, Array]:
         """Declare the model's sites, as point masses that carry their bijections' Jacobians."""
@@ -265,7 +266,7 @@ class AutoHierarchicalNormal(AutoGuide):
             noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0))
 
             def marginal(theta: Array) -> tuple[Array, Array]:
-                fn = Conditional(*self._condition(model, theta, mean, sites, rows)[:2])
+                fn = Conditional(*self._condition(model, theta, mean, sites, rows)[0])
                 return fn.loc, jnp.linalg.norm(fn.root, axis=-1)
 
             mixed = jax.lax.map(marginal, mean + noise @ root.T)

@@ -12,6 +12,8 @@ from numpyro_natgrad.geometry import Sites, linalg, small
 
 # The entry of that site's `infer` that holds its `Groups`.
 GROUPS = "natgrad_groups"
+# In units of rounding.
+ROUNDING_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,13 @@ class Groups:
 class Conditional(dist.Distribution):
     """Gaussians loc + root ε, from the Cholesky factors of their precisions."""
 
-    pytree_data_fields = ("loc", "precision_root")
+    pytree_data_fields = ("loc", "precision_root", "prior_precision")
     support = dist.constraints.real_vector
     has_rsample = True
 
-    def __init__(self, loc: Array, precision_root: Array) -> None:
+    def __init__(self, loc: Array, precision_root: Array, prior_precision: Array) -> None:
         self.loc, self.precision_root = loc, precision_root
+        self.prior_precision = prior_precision  # the diagonal of the prior's share
         super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
 
     @property
@@ -60,4 +63,8 @@ class SitesForm:
         return Sites(loc, identity, precision, tilt).centred(jnp.zeros_like(loc), identity)
 
     def write(self, block: Sites) -> tuple[Array, ...]:
-        return block.mean, linalg.symmetrise(block.precision), block.tilt
+        # A group with no data has a site of no precision, but the parameter must be definite.
+        precision, limits = linalg.symmetrise(block.precision), jnp.finfo(block.mean.dtype)
+        diagonal = jnp.abs(jnp.diagonal(precision, axis1=-2, axis2=-1))
+        margin = ROUNDING_MARGIN * block.width * limits.eps * (diagonal + block.sd() ** -2)
+        return block.mean, precision + margin[..., None] * jnp.eye(block.width), block.tilt
