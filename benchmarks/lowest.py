@@ -33,7 +33,7 @@ def lowest_losses(model, data, scorer):
                 "natural": min(_natural_fits(model, data, family), key=scorer.loss),
                 "adam": adam.gaussian(adam.advance(adam.start, MAX_STEPS, "cosine")),
             }
-            polish = _polisher(scorer, frame)
+            polish = polisher(scorer, frame)
             found |= {f"{name}, polished": polish(start) for name, start in found.items()}
             losses[family] = {name: scorer.loss(gaussian) for name, gaussian in found.items()}
             frame = found[min(found, key=losses[family].get)].cholesky()
@@ -52,7 +52,7 @@ def _natural_fits(model, data, family):
         return [read_gaussian(guide, result.params)]
 
 
-def _polisher(scorer, frame):
+def polisher(scorer, frame):
     """Adam on many draws, in the start's own coordinates. The mean moves in `frame`, if given."""
     optimiser = optax.adam(optax.cosine_decay_schedule(POLISH_RATE, POLISH_STEPS))
 

@@ -10,15 +10,23 @@ import numpyro
 import numpyro.distributions as dist
 import optax
 import pytest
+from numpyro import handlers
 from numpyro.infer import SVI, Trace_ELBO
 
 # The benchmarks are part of the checkout, not of the installed package.
 sys.path.append(str(Path(__file__).parents[1]))
 
 from benchmarks import large_models
+from benchmarks.cases import SUITES, Case
 from benchmarks.guides import GUIDES, Gaussian, read_gaussian
+from benchmarks.lowest import polisher
+from benchmarks.measure import Row
 from benchmarks.optimum import best_losses
+from benchmarks.peers import AdamTimes
 from benchmarks.scoring import Scorer
+from benchmarks.search import Search
+from benchmarks.summary import summary
+from benchmarks.to_pass import TimeToPass
 
 # The posterior of `chain` over (a, z), which is normalised: a Gaussian's loss is its divergence.
 EXACT = Gaussian(np.array([300.0, 100.0]), np.array([[6.0, 0.5], [2.0, 0.0]]))
@@ -75,3 +83,34 @@ def test_logistic_quadrature_is_the_divergence_where_the_posterior_is_gaussian()
     nearby = Gaussian(mean + root @ np.full(4, 0.5), 1.2 * root)
     expected = large_models.divergence(nearby, scorer.optimum)
     assert scorer.loss(nearby) == pytest.approx(expected, abs=0.02)
+
+
+def test_polishing_reaches_the_optimum_from_a_rough_fit(scorer):
+    rough = Gaussian(EXACT.mean + EXACT.root @ [1.0, -1.0], 0.7 * EXACT.cholesky())
+    assert scorer.loss(rough) > 1
+    assert scorer.loss(polisher(scorer, None)(rough)) == pytest.approx(0.0, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", SUITES["everyday"])
+def test_everyday_models_take_their_data(name):
+    model, data = Case(name).load()
+    jax.eval_shape(lambda key: handlers.seed(model, key)(**data), jax.random.key(0))
+
+
+def test_the_summary_counts_a_failure_as_slower_than_adam():
+    def row(name, ours, adam, we_pass=True, adam_passes=True):
+        search = Search(adam_passes, 100, False, "0.1", 0.0, 0.0, 1.0)
+        to_pass = {None: TimeToPass(we_pass, 10, ours)}
+        times = AdamTimes(adam, None, False)
+        return Row(name, 3, 0.1, to_pass=to_pass, search=search, adam_gap=0.0, adam=times)
+
+    rows = [
+        row("quick", 1.0, 8.0),
+        row("slow", 2.0, 1.0),
+        row("failed", 1.0, 5.0, we_pass=False),
+        row("alone", 4.0, 1.0, adam_passes=False),
+        row("hard", 1.0, 1.0, we_pass=False, adam_passes=False),
+    ]
+    line = list(summary(rows, [None]))[-1]
+    assert "median 0.25×" in line
+    assert "slower than Adam: failed 0.00×, slow 0.50×; neither passes: hard" in line

@@ -167,3 +167,17 @@ def test_a_long_history_is_thinned_in_order_and_keeps_its_end():
 def test_importing_needs_no_plotting_library():
     check = "import sys, numpyro_natgrad; assert not {'matplotlib', 'xarray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_linear_response_is_not_advised_where_it_overshoots():
+    def ridge():
+        a = numpyro.sample("a", dist.Normal(0, 100))
+        b = numpyro.sample("b", dist.Normal(a, 1))
+        # Walls that the guide's own draws never reach, and so linear response cannot see.
+        numpyro.factor("walls", -((b / 20) ** 8))
+
+    svi = NatGradSVI(ridge, AutoNormal(ridge))
+    params = {f"{site}_auto_{k}": v for site in "ab" for k, v in (("loc", 0.0), ("scale", 1.0))}
+    found = svi.diagnose(KEY, svi.run(KEY, 1000, progress_bar=False, init_params=params))
+    assert found.linear_response["a"] > 50 and not found.can_respond
+    assert "overshoots" in str(found) and "linear_response" not in found.advice

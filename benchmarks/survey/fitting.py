@@ -19,14 +19,14 @@ MOST_STEPS, UPDATES = 2000, 100
 PARTICLES = 4096
 
 
-def decaying_adam():
-    return optax.adam(optax.cosine_decay_schedule(0.1, ADAM_COLD_STEPS))
+def decaying_adam(rate=0.1, steps=ADAM_COLD_STEPS):
+    return optax.adam(optax.cosine_decay_schedule(rate, steps))
 
 
-def build(model, family="dense", adam=False, **settings):
+def build(model, family="dense", adam_steps=None, **settings):
     guide = FAMILIES[family](model)
-    if adam:
-        return SVI(model, guide, decaying_adam(), Trace_ELBO())
+    if adam_steps:
+        return SVI(model, guide, decaying_adam(steps=adam_steps), Trace_ELBO())
     return numpyro_natgrad.NatGradSVI(model, guide, **settings)
 
 
@@ -38,28 +38,28 @@ def run(watch, model, data, steps=MOST_STEPS, bar=False, **settings):
     watch.fit = _fit(svi(), result.params, data)
 
 
-def adam_run(watch, model, data, family="dense", bar=False):
+def adam_run(watch, model, data, family="dense", steps=ADAM_COLD_STEPS, bar=False):
     """`SVI.run` compiles on every call, which its warm time is spared unless it has the bar."""
-    svi = functools.cache(lambda: build(model, family, adam=True))
+    svi = functools.cache(lambda: build(model, family, steps))
 
     def whole():
-        return svi().run(KEY(), ADAM_COLD_STEPS, progress_bar=bar, **data)
+        return svi().run(KEY(), steps, progress_bar=bar, **data)
 
     result = watch.first(whole)
 
     @jax.jit
-    def steps(state):
-        return jax.lax.scan(lambda s, _: svi().update(s, **data), state, length=ADAM_COLD_STEPS)
+    def loop(state):
+        return jax.lax.scan(lambda s, _: svi().update(s, **data), state, length=steps)
 
     if bar:
         watch.again(whole)
     else:
-        watch.again(functools.partial(steps.lower(result.state).compile(), result.state))
-    watch.note, watch.fit = f"{ADAM_COLD_STEPS:,} steps", _fit(svi(), result.params, data)
+        watch.again(functools.partial(loop.lower(result.state).compile(), result.state))
+    watch.note, watch.fit = f"{steps:,} steps", _fit(svi(), result.params, data)
 
 
 def init(watch, model, data, adam=False):
-    svi = functools.cache(lambda: build(model, adam=adam))
+    svi = functools.cache(lambda: build(model, adam_steps=adam and UPDATES))
     watch.both(lambda: svi().init(KEY(), **data))
 
 
@@ -68,7 +68,7 @@ def update(watch, model, data, adam=False):
 
     @functools.cache
     def start():
-        svi = build(model, adam=adam)
+        svi = build(model, adam_steps=adam and UPDATES)
         return svi, jax.jit(svi.update) if adam else svi.update, svi.init(KEY(), **data)
 
     def loop():

@@ -17,6 +17,8 @@ RULES = [
     "unconstrained",
 ]
 FIXED_STEPS = 200
+# With its bar, a first `SVI.run` of 10,000 steps would take a tenth of the whole survey.
+BAR_STEPS = 2000
 
 
 class Entry(NamedTuple):
@@ -39,8 +41,9 @@ def entry(title, task, **options):
     return Entry(title, task, tuple(options.items()))
 
 
-def at_both_sizes(ours, *peers, is_gp=False):
-    return [Block(ours, list(peers), Wages(rows), is_gp=is_gp) for rows in (USUAL, LARGE)]
+def at_both_sizes(ours, *peers, peers_too=True, is_gp=False):
+    sizes = {USUAL: list(peers), LARGE: list(peers) if peers_too else []}
+    return [Block(ours, others, Wages(rows), is_gp=is_gp) for rows, others in sizes.items()]
 
 
 RUN, ADAM = entry("`run`", fitting.run), entry("Adam", fitting.adam_run)
@@ -75,17 +78,18 @@ PARTS = {
     "fixed": at_both_sizes(
         entry("`run`, `natgrad_lr=0.1`", fitting.run, natgrad_lr=0.1, steps=FIXED_STEPS), ADAM
     ),
-    "bar": [
-        Block(
-            entry("`run`, progress bar", fitting.run, bar=True),
-            [entry("Adam", fitting.adam_run, bar=True)] if rows == USUAL else [],
-            Wages(rows),
-        )
-        for rows in (USUAL, LARGE)
-    ],
-    "init": at_both_sizes(entry("`init`", fitting.init), entry("Adam", fitting.init, adam=True)),
+    "bar": at_both_sizes(
+        entry("`run`, progress bar", fitting.run, bar=True),
+        entry("Adam", fitting.adam_run, bar=True, steps=BAR_STEPS),
+        peers_too=False,
+    ),
+    "init": at_both_sizes(
+        entry("`init`", fitting.init), entry("Adam", fitting.init, adam=True), peers_too=False
+    ),
     "update": at_both_sizes(
-        entry("`update` in a loop", fitting.update), entry("Adam", fitting.update, adam=True)
+        entry("`update` in a loop", fitting.update),
+        entry("Adam", fitting.update, adam=True),
+        peers_too=False,
     ),
     "arviz": at_both_sizes(
         entry("`to_arviz`", afterwards.to_arviz), entry("`Predictive`", afterwards.predictive)

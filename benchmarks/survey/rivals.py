@@ -3,14 +3,19 @@
 import functools
 
 import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
 from numpyro.infer.util import initialize_model
 
+from benchmarks.guides import Gaussian
 from benchmarks.peers import ADAM_COLD_STEPS, time_nuts
 from benchmarks.survey.fitting import KEY, PARTICLES, decaying_adam
 
 NUTS_CAP = 8.0
 # BlackJAX's default of 30 iterations leaves L-BFGS far from the mode on unscaled data.
 PATH_LENGTH, PATH_DRAWS = 200, 25
+# It diverges at the rate that `SVI` gets.
+FULL_RANK_RATE = 0.03
 
 
 def nuts(watch, model, data):
@@ -26,41 +31,41 @@ def pathfinder(watch, model, data):
     def fit(log_density, start):
         return pathfinder.approximate(KEY(), log_density, start, PATH_DRAWS, maxiter=PATH_LENGTH)[0]
 
-    _watch(watch, model, data, fit, lambda state: pathfinder.sample(KEY(), state, PARTICLES))
-    watch.note = f"one path of up to {PATH_LENGTH}"
+    state, potential = _watch(watch, model, data, fit)
+
+    @jax.jit
+    def loss(state):
+        draws, log_q = pathfinder.sample(KEY(), state, PARTICLES)
+        return (log_q + jax.vmap(potential)(draws)).mean()
+
+    watch.note, watch.fit = f"one path of up to {PATH_LENGTH}", float(loss(state))
 
 
 def full_rank(watch, model, data):
     from blackjax.vi import fullrank_vi
 
+    optimiser = decaying_adam(FULL_RANK_RATE)
+
     def fit(log_density, start):
         def step(state, key):
-            return fullrank_vi.step(key, state, log_density, decaying_adam())
+            return fullrank_vi.step(key, state, log_density, optimiser)
 
-        state = fullrank_vi.init(start, decaying_adam())
-        return jax.lax.scan(step, state, jax.random.split(KEY(), ADAM_COLD_STEPS))[0]
+        keys = jax.random.split(KEY(), ADAM_COLD_STEPS)
+        return jax.lax.scan(step, fullrank_vi.init(start, optimiser), keys)[0]
 
-    def sample(state):
-        draws = fullrank_vi.sample(KEY(), state, PARTICLES)
-        log_q = fullrank_vi.generate_fullrank_logdensity(state.mu, state.chol_params)
-        return draws, jax.vmap(log_q)(draws)
-
-    _watch(watch, model, data, fit, sample)
-    watch.note = f"{ADAM_COLD_STEPS:,} steps of 5 draws"
+    state, _ = _watch(watch, model, data, fit)
+    mean = np.asarray(ravel_pytree(state.mu)[0])
+    root = np.asarray(fullrank_vi._unflatten_cholesky(state.chol_params, len(mean)))
+    watch.note, watch.fit = f"{ADAM_COLD_STEPS:,} steps of 5 draws", Gaussian(mean, root)
 
 
-def _watch(watch, model, data, fit, sample):
-    """Time `fit(log_density, start)`, and score `sample(state)`'s draws and their log q."""
+def _watch(watch, model, data, fit):
+    """Time `fit(log_density, start)`, and return its result and the potential energy."""
 
     @functools.cache
     def prepare():
         found = initialize_model(KEY(), model, model_kwargs=data)
         compiled = jax.jit(functools.partial(fit, lambda z: -found.potential_fn(z)))
-        return found, functools.partial(compiled, found.param_info.z)
+        return functools.partial(compiled, found.param_info.z), found.potential_fn
 
-    @jax.jit
-    def loss(state):
-        draws, log_q = sample(state)
-        return (log_q + jax.vmap(prepare()[0].potential_fn)(draws)).mean()
-
-    watch.fit = float(loss(watch.both(lambda: prepare()[1]())))
+    return watch.both(lambda: prepare()[0]()), prepare()[1]

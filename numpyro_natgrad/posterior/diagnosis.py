@@ -17,6 +17,8 @@ from numpyro_natgrad.report import Report
 # own draws understate them, so half as much is allowed.
 MAX_MEAN_ERROR = 0.25
 MAX_SD_FACTOR = 1.25
+# Right sds can cost a few nats, since the guide has the least loss. Beyond this they overshoot.
+MAX_RESPONSE_LOSS = 10.0
 SITES_SHOWN = 8
 # From here, small errors in each latent add up to a high k.
 MANY_LATENTS = 100
@@ -33,7 +35,7 @@ class Diagnosis:
     mean_error: dict[str, float]  # in sds, by importance sampling; empty without it
     sd_ratio: dict[str, float]  # the posterior's sd over the guide's, likewise
     linear_response: dict[str, float]  # that ratio by linear response; empty for a dense guide
-    can_respond: bool  # whether linear response gives a Gaussian nearer the posterior
+    can_respond: bool  # whether linear response gives a Gaussian that the model supports
     is_dense: bool  # whether the guide is one Gaussian with a full covariance
     dim: int  # the number of latent values
     points: tuple[str, ...]  # the sites that the guide fixes at one value
@@ -145,9 +147,9 @@ def diagnose(fitted: Fitted, key: Array, report: Report) -> Diagnosis:
             widened = Sample(fitted, key, NUM_DRAWS, root)
             wider = moments(widened, equal[None])
             response = _worst({name: wider[name].sd[0] / m.sd[0] for name, m in found.items()})
-            can_respond = weigh(widened).elbo > weights.elbo
+            can_respond = weigh(widened).elbo > weights.elbo - MAX_RESPONSE_LOSS
     if not can_respond and any(map(_is_off, response.values())):
-        notes.append("Linear response is no nearer the posterior than the guide: it may overshoot.")
+        notes.append("Linear response overshoots here, so its largest figures are too large.")
     return Diagnosis(
         report,
         weights.pareto_k,
