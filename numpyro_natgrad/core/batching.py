@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import jax
@@ -16,14 +17,27 @@ MIN_CHUNK = 4
 
 def footprint(fn: Callable[[Any, Any], Array], varying: Any, fixed: Any) -> tuple[int, bool]:
     """How many values `fn` computes from its first argument, and whether its result is one."""
-    jaxpr = jax.make_jaxpr(fn)(varying, fixed).jaxpr
-    reached = {id(var) for var in jaxpr.invars[: len(jax.tree.leaves(varying))]}
+    jaxpr, count = jax.make_jaxpr(fn)(varying, fixed).jaxpr, len(jax.tree.leaves(varying))
+    size, varies = _follow(jaxpr, [i < count for i in range(len(jaxpr.invars))])
+    return size, varies[0]
+
+
+def _follow(jaxpr: Any, inputs: list[bool]) -> tuple[int, list[bool]]:
+    """The size of all that the flagged inputs reach, and which outputs are among it."""
+    reached = {id(var) for var in compress(jaxpr.invars, inputs)}
     size = 0
     for equation in jaxpr.eqns:
-        if any(id(var) in reached for var in equation.invars):
-            reached.update(map(id, equation.outvars))
-            size += sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
-    return size, id(jaxpr.outvars[0]) in reached
+        flags = [id(var) in reached for var in equation.invars]
+        if not any(flags):
+            continue
+        if equation.primitive.name == "jit":
+            inner, varies = _follow(equation.params["jaxpr"].jaxpr, flags)
+        else:
+            inner = sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
+            varies = [True] * len(equation.outvars)
+        reached.update(map(id, compress(equation.outvars, varies)))
+        size += inner
+    return size, [id(var) in reached for var in jaxpr.outvars]
 
 
 def map_in_chunks(fn: Callable[[Array], Any], points: Array, elements: int) -> Any:
