@@ -7,6 +7,7 @@ averaged with the same weights, which tells their signal from their noise.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -40,6 +41,10 @@ TOLERATED_SETBACKS = 20
 SETBACK_MEMORY = 500
 # An average that had got going and has to restart counts as this many setbacks.
 RELAPSE_SETBACKS = 2
+# One draw far out in a heavy tail would undo a long average. So its step is trimmed to this many
+# times the usual gain, times the root of the average's length: the bias falls as the noise does.
+SPIKE = 4.0
+FIRST_TRIMMED = 32
 
 
 class Tangent(NamedTuple):
@@ -73,11 +78,12 @@ class Control(NamedTuple):
     local_gain: Array  # the same for subsampled rows, scaled up to all of them
     usual_gain: Array  # the sum of those two, one step earlier
     setbacks: Array  # recent shortened steps and relapses; no restart clears them
+    trim: Array  # the share of the latest step that counts
 
     @classmethod
     def start(cls, zero: Tangent, max_size: float) -> "Control":
         one, nothing = jnp.ones(()), jnp.zeros(())
-        return cls(max_size * one, nothing, one, zero, zero, *[nothing] * 5)
+        return cls(max_size * one, nothing, one, zero, zero, *[nothing] * 5, one)
 
     @property
     def weight(self) -> Array:
@@ -141,6 +147,9 @@ def observe(
 
     is_relapse = restarts & (control.count > 2)
     count = jnp.where(restarts, 1, control.count + 1)
+    most = SPIKE * jnp.sqrt(count) * usual
+    trim = jnp.where((count > FIRST_TRIMMED) & (gain > most), jnp.sqrt(most / gain), 1)
+    tangent, gain = jax.tree.map(lambda x: trim * x, tangent), trim**2 * gain
     weight = average_weight(count)
     noise_share = (1 - weight) ** 2 * control.noise_share + weight**2
     average, mean_gain, local_mean = blend(
@@ -167,6 +176,7 @@ def observe(
         local_gain=local_mean,
         usual_gain=usual,
         setbacks=control.setbacks + RELAPSE_SETBACKS * is_relapse,
+        trim=trim,
     )
 
 

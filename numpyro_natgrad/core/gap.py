@@ -24,6 +24,10 @@ TOLERANCE_PER_GLOBAL = 0.005
 # A given step size never stops jittering, so it is held to a looser mark.
 FIXED_STEP_TOLERANCE = 0.1
 FIXED_STEP_TOLERANCE_PER_DIM = 0.002
+# So is an average that has gone on for well over this many steps, unless its gap is over this
+# many times its noise, as on a slow slope.
+PATIENCE = 250
+GAP_PER_NOISE = 10.0
 # The slowest direction is taken to close at least this share of its distance in a full step.
 SLOWEST_RATE = 0.02
 # Without correlations to carry it, a group's scale closes about one part in the number of groups.
@@ -37,6 +41,13 @@ def tolerance(dim: int, is_automatic: bool) -> float:
     if is_automatic:
         return TOLERANCE + TOLERANCE_PER_DIM * dim
     return max(FIXED_STEP_TOLERANCE, FIXED_STEP_TOLERANCE_PER_DIM * dim)
+
+
+def patient_tolerance(dim: int, is_automatic: bool, control: Control) -> Array:
+    """Each halving of the gap doubles a noisy fit's cost, so a long average settles for less."""
+    strict = tolerance(dim, is_automatic)
+    relaxed = jnp.minimum(strict * control.count / PATIENCE, GAP_PER_NOISE * control.noise)
+    return jnp.clip(relaxed, strict, tolerance(dim, False))
 
 
 class Straying(NamedTuple):

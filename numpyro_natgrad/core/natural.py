@@ -158,7 +158,8 @@ class NaturalStep:
             is_finite, (control, preconditioner), (state.control, state.preconditioner)
         )
         rounds = self._rounds(state, q, control)
-        size, local_size = control.step_size, local_step_size(control, rounds, tolerance)
+        size = control.trim * control.step_size
+        local_size = local_step_size(control, rounds, tolerance)
         is_rescue = state.is_rescue & (control.count < RESCUE_STEPS)
         if given_size is not None:
             is_rescue |= self._needs_rescue(q, estimate, given_size)
@@ -258,7 +259,9 @@ class NaturalStep:
         remaining = gap.gaussian_gap(control, state.straying, shared, self.is_automatic)
         remaining += local_size * control.local_gain / 2
         rounding = gap.rounding_gap(_unweighted(moved))
-        is_close = (remaining + rounding < self.tolerance(state.blocks)) & (rounds >= 1)
+        dim = sum(block.mean.size for block in state.blocks)
+        tolerance = gap.patient_tolerance(dim, self.is_automatic, control)
+        is_close = (remaining + rounding < tolerance) & (rounds >= 1)
         is_close &= (control.count >= MIN_AVERAGED) & ~gap.has_outlier(control)
         if state.globals_gain is not None:
             is_close &= gap.are_globals_close(control, state.globals_gain, moved[0].width)
