@@ -84,7 +84,7 @@ def test_predictive_arviz_and_diagnose(schools_fit):
     np.testing.assert_allclose(
         predicted["y"].mean(0), data.posterior["theta"][0].mean("draw"), atol=1.5
     )
-    assert svi.diagnose(KEY, result, EFFECTS).pareto_k < 0.7
+    assert svi.diagnose(KEY, result, EFFECTS).efficiency > 0.3
 
 
 def test_plain_svi_fits_it_and_takes_its_parameters(schools_fit):

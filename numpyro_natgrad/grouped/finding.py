@@ -1,6 +1,7 @@
 """Choose a model's groups, by trying which of its plates keep theirs apart."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -130,10 +131,12 @@ def choose_layout(
                 "a density involves several of them at once. Name other groups, or use "
                 "AutoMultivariateNormal or AutoNormal."
             )
-        return layout
-    layouts = map(layout_of, _candidates(plates, sizes))
-    apart = (layout for layout in layouts if not (trials and trials.dependent_site(layout)))
-    return next(apart, Layout(shapes, {}))
+    else:
+        layouts = map(layout_of, _candidates(plates, sizes))
+        apart = (layout for layout in layouts if not (trials and trials.dependent_site(layout)))
+        layout = next(apart, Layout(shapes, {}))
+    following = trials.linear_sites(layout) if trials and layout.axes else tuple(layout.axes)
+    return replace(layout, following=following)
 
 
 def _candidates(plates: Mapping[str, Mapping], sizes: Mapping[str, int]) -> Iterator[list[str]]:

@@ -2,36 +2,30 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.core import Tracer
-from jax.scipy.special import ndtri
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.util import periodic_repeat, sum_rightmost
 from numpyro.infer import init_to_uniform
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_natgrad.geometry import linalg, small
+from numpyro_natgrad.grouped.conditioning import condition
 from numpyro_natgrad.grouped.finding import Trials, choose_layout
-from numpyro_natgrad.grouped.priors import Prior, bijection_of, read_priors, residuals
-from numpyro_natgrad.grouped.quantiles import mixture_quantile
+from numpyro_natgrad.grouped.priors import Prior, bijection_of, read_priors
+from numpyro_natgrad.grouped.quantiles import marginal_quantiles
 from numpyro_natgrad.reading.groups import GROUPS, Conditional, Groups
 from numpyro_natgrad.startup.explain import AllRows
 from numpyro_natgrad.startup.site_checks import is_latent
 
-# A group's quantiles mix over this many draws of the globals, or fewer where they would make
-# more than so many numbers. With that many groups the globals hardly vary.
-MOST_MIXED, LEAST_MIXED = 2048, 64
-MIXED_ELEMENTS = 2**22
 AUXILIARY = {"is_auxiliary": True}
 
 
@@ -103,23 +97,21 @@ class AutoHierarchicalNormal(AutoGuide):
         model, points = partial(self.model, *args, **kwargs), layout.unflatten(theta)
         if not layout.axes:
             return self._emit(points, read_priors(model, points, {}))
-        sites, plate = self._sites(start.size), None
+        sites, rows = self._sites(start.size), {}
+        plate: Any = nullcontext()
+        spare: tuple[int, ...] = ()  # the axes right of the plate's
         if layout.plate:
             plate = self._create_plates(*args, **kwargs)[layout.plate]
-        with ExitStack() as stack:
-            rows = {} if plate is None else {plate.name: stack.enter_context(plate)}
-            for index in rows.values():
-                sites = [array[index] for array in sites]
-            # The model's own plates would clash with the one that is open here.
-            stack.close()
-            fields, priors = self._condition(model, theta, mean, sites, rows)
-            if plate is not None:
-                stack.enter_context(plate)
-                spare = tuple(range(1, -plate.dim))
-                fields = [jnp.expand_dims(field, spare) for field in fields]
-            spec = Groups(f"_{name('latent')}", self._site_names, layout.plate)
-            fn = Conditional(*fields)
-            drawn = numpyro.sample(f"_{name('groups')}", fn, infer={**AUXILIARY, GROUPS: spec})
+            with plate as index:
+                sites, rows = [array[index] for array in sites], {layout.plate: index}
+            spare = tuple(range(1, -plate.dim))
+        fn, priors = condition(layout, model, theta, mean, sites, rows)
+        fields = (
+            jnp.expand_dims(x, spare) for x in (fn.loc, fn.precision_root, fn.prior_precision)
+        )
+        infer = {**AUXILIARY, GROUPS: Groups(f"_{name('latent')}", self._site_names, layout.plate)}
+        with plate:
+            drawn = numpyro.sample(f"_{name('groups')}", Conditional(*fields), infer=infer)
             values = self._emit(layout.from_rows(drawn.reshape(len(drawn), -1)), priors)
         return self._emit(points, priors) | values
 
@@ -162,10 +154,16 @@ class AutoHierarchicalNormal(AutoGuide):
         The model's arguments are as for `sample_posterior`.
         """
         args, kwargs = self._call(args, kwargs)
-        model = partial(handlers.substitute(self.model, dict(params)), *args, **kwargs)
+        names = self._name("loc"), self._name("scale_tril"), *self._site_names
         levels = jnp.asarray(quantiles, float)
+
+        def find(params: dict[str, Any]) -> dict[str, Array]:
+            model = partial(handlers.substitute(self.model, params), *args, **kwargs)
+            arrays = (params[name] for name in names if name in params)
+            return marginal_quantiles(self._layout, model, levels.ravel(), *arrays)
+
         with handlers.block():
-            found = jax.jit(partial(self._quantiles, model))(dict(params), levels.ravel())
+            found = jax.jit(find)(dict(params))
         return jax.tree.map(lambda x: x.reshape(*levels.shape, *x.shape[1:]), found)
 
     def note_data(self, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -203,7 +201,6 @@ class AutoHierarchicalNormal(AutoGuide):
             raise
         self._start = layout.flatten(start)
         if layout.axes:
-            self._following = trials.linear_sites(layout) if trials else tuple(layout.axes)
             self._group_start = periodic_repeat(layout.to_rows(start), layout.size, 0)
 
     def _sites(self, dim: int) -> list[Array]:
@@ -215,28 +212,6 @@ class AutoHierarchicalNormal(AutoGuide):
             numpyro.param(names[1], precision, constraint=constraints.positive_definite),
             numpyro.param(names[2], jnp.zeros((*start.shape, dim + 1))),
         ]
-
-    def _condition(
-        self, model: Callable, theta: Array, mean: Array, sites: Sequence[Array], rows: Mapping
-    ) -> tuple[list[Array], dict[str, Prior]]:
-        """The fields of the groups' `Conditional` given θ, and the priors."""
-        layout, (centre, precision, tilt) = self._layout, sites
-
-        def residual(groups: Array) -> tuple[Array, dict[str, Prior]]:
-            points = layout.from_rows(groups)
-            priors = read_priors(model, layout.unflatten(theta) | points, rows)
-            kept = {n: r * (n in self._following) for n, r in residuals(priors, points).items()}
-            return layout.to_rows(kept), priors
-
-        at_centre, linear, priors = jax.linearize(residual, centre, has_aux=True)
-        # Groups are independent, so each axis is probed in all of them at once.
-        axes = jnp.eye(centre.shape[1], dtype=centre.dtype)
-        slopes = jax.vmap(lambda x: linear(jnp.broadcast_to(x, centre.shape)), out_axes=1)(axes)
-        root = small.cholesky(precision + small.product(slopes, slopes.mT))
-        force = tilt @ jnp.append(theta - mean, 1) - linalg.times(slopes, at_centre)
-        inverse = small.invert_lower(root)
-        loc = centre + linalg.times(inverse.mT, linalg.times(inverse, force))
-        return [loc, root, (slopes**2).sum(-1)], priors
 
     def _emit(self, points: Mapping[str, Array], priors: Mapping[str, Prior]) -> dict[str, Array]:
         """Declare the model's sites, as point masses that carry their bijections' Jacobians."""
@@ -251,31 +226,3 @@ class AutoHierarchicalNormal(AutoGuide):
             density = sum_rightmost(density, jnp.ndim(density) - jnp.ndim(value) + event_dim)
             values[name] = numpyro.sample(name, dist.Delta(value, density, event_dim))
         return values
-
-    def _quantiles(self, model: Callable, params: Mapping, levels: Array) -> dict[str, Array]:
-        layout, mean, root = (
-            self._layout,
-            params[self._name("loc")],
-            params[self._name("scale_tril")],
-        )
-        rows = {layout.plate: jnp.arange(layout.size)} if layout.plate else {}
-        if layout.axes:
-            sites = [params[name] for name in self._site_names]
-            count = np.clip(MIXED_ELEMENTS // sites[0].size, LEAST_MIXED, MOST_MIXED)
-            noise = np.random.default_rng(0).standard_normal((count // 2, mean.size))
-            noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0))
-
-            def marginal(theta: Array) -> tuple[Array, Array]:
-                fn = Conditional(*self._condition(model, theta, mean, sites, rows)[0])
-                return fn.loc, jnp.linalg.norm(fn.root, axis=-1)
-
-            mixed = jax.lax.map(marginal, mean + noise @ root.T)
-
-        def at(level: Array) -> dict[str, Array]:
-            points = layout.unflatten(mean + jnp.linalg.norm(root, axis=-1) * ndtri(level))
-            if layout.axes:
-                points |= layout.from_rows(mixture_quantile(level, *mixed))
-            priors = read_priors(model, points, rows)
-            return {name: priors[name].bijection(point) for name, point in points.items()}
-
-        return jax.lax.map(at, levels)

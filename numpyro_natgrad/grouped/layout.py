@@ -19,6 +19,7 @@ class Layout:
     axes: Mapping[str, int]  # the axis of groups, for each site that has one
     size: int = 0  # the number of groups
     plate: str | None = None  # the groups' plate, if it subsamples
+    following: tuple[str, ...] = ()  # the groups' sites whose Gaussian priors are followed
 
     @property
     def globals(self) -> tuple[str, ...]:
