@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from numpyro.infer import ELBO
+from numpyro.primitives import Messenger
 
+from numpyro_natgrad.compiling import RUN_OFTEN, RUN_ONCE, Jitted
 from numpyro_natgrad.core.batching import footprint
 from numpyro_natgrad.core.default_optimiser import for_many_parameters
 from numpyro_natgrad.core.integrated import Carried
@@ -25,11 +28,13 @@ from numpyro_natgrad.optimisers import (
     frozen_parameters,
     optimiser_for,
 )
-from numpyro_natgrad.reading import Following, find_following, read_guide
+from numpyro_natgrad.reading import Binding, Following, find_following, read_guide
+from numpyro_natgrad.sharding import has_rows, joined, over_draws, replicated
 from numpyro_natgrad.startup import Inputs, StartError, initial_values
-from numpyro_natgrad.startup.site_checks import FindMaskedLatents
+from numpyro_natgrad.startup.initial import strongly_typed
+from numpyro_natgrad.startup.site_checks import FindMaskedLatents, Site, is_latent, unvalidated
 from numpyro_natgrad.state import NatGradState, Roles
-from numpyro_natgrad.subsampling import Anchor, FindPlates
+from numpyro_natgrad.subsampling import Anchor, FindPlates, Plate
 from numpyro_natgrad.trees import all_finite, choose
 
 # The anchor moves to the average when that spans this many steps, or twice, or four times as many.
@@ -47,64 +52,104 @@ class Settings:
     schedule: Schedule | None
     max_step_size: float
     rule: Rule | None
-    is_dual: bool = False
+    is_dual: bool
+    mesh: Mesh | None
+
+
+class _Survey(NamedTuple):
+    """What one trace of the model and the guide shows. Arrays are shapes."""
+
+    params: dict[str, Any]
+    mutable: Any
+    plates: tuple[Plate, ...]
+    has_masked: bool
 
 
 class Program:
+    """Its functions take the state and the inputs as `sharding` lays them out."""
+
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.settings = settings
-        finder, masks = FindPlates(), FindMaskedLatents()
-
-        def survey(inputs: Inputs) -> tuple[Any, Any]:
-            with finder, masks:
-                start = self._start(jax.random.key(0), inputs, None)
-            return start.params, start.mutable_state
-
-        params, mutable = jax.eval_shape(survey, inputs)
+        params, mutable, self.plates, self.has_masked = self._survey(inputs)
         frozen = frozen_parameters(settings.optim, params)
-        # An optimiser that moves nothing singles nothing out.
-        singled_out = frozen if len(frozen) < len(params) else []
-        excluded = {name: f"optim freezes {name!r}" for name in singled_out}
-        self.binding = read_guide(
-            settings.guide, params, inputs.args, inputs.kwargs, excluded=excluded
-        )
-        self.plates, self.has_masked = tuple(finder.plates.values()), masks.found
+        self.binding = self._read_guide(params, inputs, frozen)
         self._refuse_what_cannot_work(mutable)
         following = self._find_following(params, inputs) if settings.is_dual else None
         self.roles = Roles(self.binding.natural, tuple(self.binding.reasons.items()), following)
 
-        is_automatic = settings.schedule is None and bool(self.binding.natural)
-        batch_size = min((plate.batch for plate in self.plates), default=None)
-        natural = NaturalStep(self.binding.local, is_automatic, batch_size, settings.rule)
-        # A GP's hyperparameters are far stiffer at a fixed q(v) than where q gives way, which
-        # throws the default Newton steps off. So q follows them, or else they take Adam's steps.
-        optim, terms = settings.optim, [term for _, term in self.binding.terms.values()]
-        if optim is None and any(term.is_learnt and term.obstacle for term in terms):
-            optim = as_numpyro_optimiser(for_many_parameters())
-        self.carries = (settings.is_dual or optim is None) and any(not t.obstacle for t in terms)
-        optim = optimiser_for(optim, params, self.binding.natural)
-        frozen_others = tuple(name for name in frozen if name in self.binding.reasons)
-        self.iteration = Iteration(
-            natural, optim, settings.schedule, whitens=True, frozen=frozen_others
-        )
+        optim, self.carries = self._choose_optimiser()
+        self.iteration = self._build_iteration(optim, params, frozen)
         # Mutable state, such as a running mean, settles at a pace of its own.
         self.stops_early = self.iteration.stops_early and mutable is None
-        self.has_anchor = (
-            is_automatic
-            and len(self.plates) == 1
-            and not any(self.binding.local)
-            and type(settings.loss) in EXPECTATIONS
-            and mutable is None
-            and not self._has_other_randomness(params, inputs)
-        )
+        self.has_anchor = mutable is None and self._can_anchor(params, inputs)
 
         self.pace = Pace()
-        self.init = jax.jit(self._init)
-        self.update = jax.jit(self._update, static_argnames="forward")
-        self.evaluate = jax.jit(self._evaluate)
-        self.is_finite_at_mean = jax.jit(self._is_finite_at_mean)
-        self.advance = jax.jit(self._advance, static_argnames=("capacity", "forward"))
-        self.resumed = jax.jit(self._resumed)
+        self.init = self._compiled(self._init, RUN_ONCE)
+        self.resumed = self._compiled(self._resumed, RUN_ONCE)
+        self.is_finite_at_mean = self._compiled(self._is_finite_at_mean, RUN_ONCE)
+        self.evaluate = self._compiled(self._evaluate, RUN_OFTEN)
+        self.update = self._compiled(self._update, RUN_OFTEN, "forward")
+        self.advance = self._compiled(self._advance, RUN_OFTEN, "capacity", "forward")
+
+    def _compiled(self, fn: Callable[..., Any], level: int, *static: str) -> Jitted:
+        @wraps(fn)
+        def on_mesh(*args: Any, **kwargs: Any) -> Any:
+            return replicated(fn(*joined(args), **kwargs), self.settings.mesh)
+
+        return Jitted(on_mesh, level, static)
+
+    def _survey(self, inputs: Inputs) -> _Survey:
+        finder, masks = FindPlates(), FindMaskedLatents()
+
+        def start(inputs: Inputs) -> tuple[Any, Any]:
+            with finder, masks:
+                found = self._start(jax.random.key(0), inputs, None)
+            return found.params, found.mutable_state
+
+        params, mutable = jax.eval_shape(start, inputs)
+        return _Survey(params, mutable, tuple(finder.plates.values()), masks.found)
+
+    def _read_guide(self, params: Mapping[str, Any], inputs: Inputs, frozen: list[str]) -> Binding:
+        # An optimiser that moves nothing singles nothing out.
+        singled_out = frozen if len(frozen) < len(params) else []
+        excluded = {name: f"optim freezes {name!r}" for name in singled_out}
+        guide = self.settings.guide
+        return read_guide(guide, params, inputs.args, inputs.kwargs, excluded=excluded)
+
+    def _choose_optimiser(self) -> tuple[Any, bool]:
+        """The optimiser, or None for the default, and whether integrated blocks follow it.
+
+        A GP's hyperparameters are far stiffer at a fixed q(v) than where q gives way, which throws
+        the default Newton steps off. So q follows them, or else they take Adam's steps.
+        """
+        optim, terms = self.settings.optim, [term for _, term in self.binding.terms.values()]
+        if optim is None and any(term.is_learnt and term.obstacle for term in terms):
+            optim = as_numpyro_optimiser(for_many_parameters())
+        may_follow = self.settings.is_dual or optim is None
+        return optim, may_follow and any(not term.obstacle for term in terms)
+
+    def _build_iteration(
+        self, optim: Any, params: Mapping[str, Any], frozen: list[str]
+    ) -> Iteration:
+        settings, binding = self.settings, self.binding
+        is_automatic = settings.schedule is None and bool(binding.natural)
+        batch_size = min((plate.batch for plate in self.plates), default=None)
+        return Iteration(
+            NaturalStep(binding.local, is_automatic, batch_size, settings.rule),
+            optimiser_for(optim, params, binding.natural),
+            settings.schedule,
+            whitens=True,
+            frozen=tuple(name for name in frozen if name in binding.reasons),
+        )
+
+    def _can_anchor(self, params: Mapping[str, Any], inputs: Inputs) -> bool:
+        return (
+            self.iteration.natural.is_automatic
+            and len(self.plates) == 1
+            and not any(self.binding.local)
+            and type(self.settings.loss) in EXPECTATIONS
+            and not self._has_other_randomness(params, inputs)
+        )
 
     def _start(self, key: Array, inputs: Inputs, init_params: Any) -> Any:
         model, guide, loss = self.settings.model, self.settings.guide, self.settings.loss
@@ -144,10 +189,12 @@ class Program:
         return find_following(model, guide, self.binding, self.plates, params, inputs)
 
     def _objective(self, inputs: Inputs, forward: bool = False) -> Objective:
-        settings = self.settings
+        settings, model = self.settings, self.settings.model
+        if settings.mesh is not None and not has_rows(inputs, settings.mesh):
+            model = _MapDraws(model, over_draws(settings.mesh))
         objective = Objective(
-            settings.model,
-            settings.guide,
+            model,
+            unvalidated(settings.guide),
             settings.loss,
             self.binding,
             self.plates,
@@ -174,7 +221,7 @@ class Program:
             self.roles,
             jnp.zeros(HISTORY_SHAPE),
         )
-        return jax.tree.map(_strongly_typed, state)
+        return jax.tree.map(strongly_typed, state)
 
     def _resumed(self, state: NatGradState, afresh: Array) -> NatGradState:
         """The state as a new run takes it over, maybe on other data."""
@@ -237,7 +284,7 @@ class Program:
     ) -> tuple[NatGradState, Array]:
         objective = self._objective(inputs, forward)
         state, loss = self._step(objective, state)
-        return jax.tree.map(_strongly_typed, self._with_params(objective, state)), loss
+        return jax.tree.map(strongly_typed, self._with_params(objective, state)), loss
 
     def _evaluate(self, state: NatGradState, inputs: Inputs) -> Array:
         return self._fitted_loss(self._for_step(self._objective(inputs), state)[1], state)
@@ -268,6 +315,13 @@ class Program:
         return self._with_params(objective, state), losses
 
 
-def _strongly_typed(leaf: Array) -> Array:
-    """A weak type that the first step strengthens would compile everything a second time."""
-    return jax.lax.convert_element_type(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf
+class _MapDraws(Messenger):
+    """Applies a function to each continuous latent value, before the model computes with it."""
+
+    def __init__(self, fn: Callable[..., Any], apply: Callable[[Array], Array]) -> None:
+        super().__init__(fn)
+        self.apply = apply
+
+    def postprocess_message(self, site: Site) -> None:
+        if is_latent(site) and not site["fn"].support.is_discrete:
+            site["value"] = self.apply(site["value"])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax
 
-from numpyro_natgrad.core.iteration import MAX_MISSES
+from numpyro_natgrad.core.iteration import MAX_MISSES, Progress
 from numpyro_natgrad.state import NatGradState
 
 
@@ -26,6 +26,7 @@ class Report:
     # For the dual method: each latent site, with None if q follows its prior and else the reason,
     dual: dict[str, str | None] | None = None
     stayed: int = 0  # and the steps in which some of q stayed put, or it would have left the cone
+    may_be_improper: bool = False  # whether `advice` suspects the posterior
 
     @classmethod
     def of(cls, state: NatGradState) -> "Report":
@@ -37,6 +38,7 @@ class Report:
         dual: dict[str, str | None] | None = None
         if following := state.roles.following:
             dual = {**dict.fromkeys(following.sites), **dict(following.reasons)}
+        advice, may_be_improper = ("", False) if progress.is_converged else _advise(progress)
         return cls(
             converged=bool(progress.is_converged),
             steps=int(progress.steps),
@@ -45,10 +47,11 @@ class Report:
             optax=dict(state.roles.optax),
             shortened=int(progress.shortened),
             skipped=int(progress.skipped),
-            advice="" if progress.is_converged else _advise(state),
+            advice=advice,
             refused=int(progress.refused),
             dual=dual,
             stayed=int(progress.stayed),
+            may_be_improper=may_be_improper,
         )
 
     @property
@@ -78,28 +81,26 @@ class Report:
         return "\n".join(lines)
 
 
-def _advise(state: NatGradState) -> str:
-    progress = jax.device_get(state.fit.progress)
+def _advise(progress: Progress) -> tuple[str, bool]:
+    """Why a fit has not converged, and whether that names an improper posterior as a cause."""
+    if progress.refused:
+        return "The natgrad_lr schedule must stay between 0 and 1.", False
     is_single = progress.gap.dtype.itemsize < 8
     float64 = "float64 is needed: call numpyro.enable_x64() at the start of the program."
     improper = "the posterior may be improper: look for flat priors that the data leave free."
-    if progress.refused:
-        return "The natgrad_lr schedule must stay between 0 and 1."
     if progress.misses >= MAX_MISSES:
-        cause = "No step could be taken. With a named rule, lower natgrad_lr or leave it out. "
-        cause += "Otherwise the loss or its gradient is not finite, so "
-        return cause + (f"{float64} Failing that, {improper}" if is_single else improper)
-    if progress.imprecise > 0:
-        cause = "The guide is narrower in some direction than rounding can resolve, so "
-        return cause + (float64 if is_single else improper)
-    if progress.skipped > progress.steps / 10:
-        cause = "The loss is often not finite at the guide's draws. Look for a support that "
-        return (
-            cause
-            + f"depends on another latent site. Failing that, {float64 if is_single else improper}"
-        )
-    if progress.optax_gap > progress.gap / 2:
-        advice = "The Optax parameters have not settled: take more steps, or change optim."
+        lead = "No step could be taken. With a named rule, lower natgrad_lr or leave it out. "
+        lead += "Otherwise the loss or its gradient is not finite, so"
+        if is_single:
+            return f"{lead} {float64} Failing that, {improper}", True
+    elif progress.imprecise > 0:
+        lead = "The guide is narrower in some direction than rounding can resolve, so"
+    elif progress.skipped > progress.steps / 10:
+        lead = "The loss is often not finite at the guide's draws. Look for a support that "
+        lead += "depends on another latent site. Failing that,"
     else:
-        advice = "Take more steps: pass this result's state as init_state to go on."
-    return f"{advice} If that does not help, {float64 if is_single else improper}"
+        lead = "Take more steps: pass this result's state as init_state to go on."
+        if progress.optax_gap > progress.gap / 2:
+            lead = "The Optax parameters have not settled: take more steps, or change optim."
+        lead += " If that does not help,"
+    return f"{lead} {float64 if is_single else improper}", not is_single

@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.sharding import Mesh
 from numpyro.infer import Trace_ELBO
 from numpyro.infer.svi import SVIRunResult
 
-from numpyro_natgrad import posterior
+from numpyro_natgrad import posterior, sharding
 from numpyro_natgrad.core.iteration import MAX_MISSES
 from numpyro_natgrad.core.loop import CAPACITY, run_steps
 from numpyro_natgrad.core.natural import MIN_AVERAGED
@@ -23,10 +24,21 @@ from numpyro_natgrad.program_cache import ProgramCache
 from numpyro_natgrad.report import ConvergenceWarning, Report
 from numpyro_natgrad.startup import Inputs, StartError
 from numpyro_natgrad.startup.explain import explain_bad_start, find_fault
-from numpyro_natgrad.startup.inputs import is_numeric_list
+from numpyro_natgrad.startup.inputs import is_numeric_list, map_arrays
 from numpyro_natgrad.state import NatGradState
 
 METHODS = ("salimbeni", "dual")
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _scoped(method: Method) -> Method:
+    @wraps(method)
+    def scoped(self: "NatGradSVI", /, *args: Any, **kwargs: Any) -> Any:
+        with sharding.scope(self.mesh):
+            return method(self, *args, **kwargs)
+
+    return cast(Method, scoped)
 
 
 class NatGradSVI:
@@ -48,6 +60,8 @@ class NatGradSVI:
         `"projected"`, `"proximal"`, `"mirror_expectation"`, `"mirror_natural"`, `"retraction"`,
         `"unconstrained"`, or an object from `numpyro_natgrad.rules`. By default a step is changed
         only where it would break the fit.
+    :param mesh: a `jax.sharding.Mesh` to spread the rows of the model's arguments over. With no
+        such rows, it spreads each step's draws.
     :param static_kwargs: further keyword arguments for the model and the guide.
     """
 
@@ -61,13 +75,12 @@ class NatGradSVI:
         natgrad_lr: float | Schedule | None = None,
         method: str = "salimbeni",
         rule: Rule | str | None = None,
-        mesh: Any = None,
+        mesh: Mesh | None = None,
         **static_kwargs: Any,
     ) -> None:
         if method not in METHODS:
             raise ValueError(f"method must be {' or '.join(map(repr, METHODS))}; got {method!r}.")
-        if mesh is not None:
-            raise NotImplementedError("Only the default mesh is available.")
+        self.mesh = sharding.as_mesh(mesh)
         self.model = model
         self.guide = guide
         self.optim = None if optim is None else as_numpyro_optimiser(optim)
@@ -83,24 +96,29 @@ class NatGradSVI:
             max_step_size=1.0 if natgrad_lr is None or callable(natgrad_lr) else float(natgrad_lr),
             rule=as_rule(rule),
             is_dual=method == "dual",
+            mesh=self.mesh,
         )
         self._programs = ProgramCache(settings)
 
+    @_scoped
     def init(
         self, rng_key: Array, *args: Any, init_params: Mapping | None = None, **kwargs: Any
     ) -> NatGradState:
         """The initial state. `init_params` are constrained values that replace the defaults."""
         program, inputs = self._prepare(rng_key, args, kwargs, init_params)
-        state = program.init(rng_key, inputs, _with_arrays(init_params))
-        is_finite = program.is_finite_at_mean(state, inputs)
+        data = sharding.split_rows(inputs, self.mesh)
+        state = self._start(program, rng_key, data, init_params)
+        is_finite = program.is_finite_at_mean(state, data)
         if not isinstance(is_finite, Tracer) and not is_finite:
             self._raise_fault(state, inputs)
         return state
 
+    @_scoped
     def get_params(self, svi_state: NatGradState) -> dict[str, Any]:
         """The constrained values of the model's and the guide's parameters."""
-        return dict(svi_state.params)
+        return sharding.local(dict(svi_state.params), self.mesh)
 
+    @_scoped
     def update(
         self,
         svi_state: NatGradState,
@@ -114,18 +132,22 @@ class NatGradSVI:
         [0, 1] raises; under `jit` it leaves them too, gives a NaN loss and shows in `report`.
         """
         program, inputs = self._prepare_for(svi_state, args, kwargs)
-        state, loss = program.update(svi_state, inputs, forward=forward_mode_differentiation)
+        state, loss = program.update(
+            *self._laid_out(svi_state, inputs), forward_mode_differentiation
+        )
         if callable(self.natgrad_lr) and not isinstance(loss, Tracer) and np.isnan(loss):
             check_schedule(self.natgrad_lr, int(svi_state.fit.progress.steps), 1)
-        return state, loss
+        return state, sharding.local(loss, self.mesh)
 
     stable_update = update
 
+    @_scoped
     def evaluate(self, svi_state: NatGradState, *args: Any, **kwargs: Any) -> Array:
         """The loss at the current parameters, as the next `update` would return it."""
         program, inputs = self._prepare_for(svi_state, args, kwargs)
-        return program.evaluate(svi_state, inputs)
+        return sharding.local(program.evaluate(*self._laid_out(svi_state, inputs)), self.mesh)
 
+    @_scoped
     def run(
         self,
         rng_key: Array,
@@ -148,15 +170,17 @@ class NatGradSVI:
             raise ValueError("num_steps must be a positive integer.")
         if init_state is None:
             program, inputs = self._prepare(rng_key, args, kwargs, init_params)
-            start = program.init(rng_key, inputs, _with_arrays(init_params))
+            data = sharding.split_rows(inputs, self.mesh)
+            start = self._start(program, rng_key, data, init_params)
         else:
             program, inputs = self._prepare_for(init_state, args, kwargs)
-            start = program.resumed(init_state, init_state.fit.progress.is_converged)
+            start, data = self._laid_out(init_state, inputs)
+            start = program.resumed(start, start.fit.progress.is_converged)
         if callable(self.natgrad_lr) and not isinstance(start.fit.progress.steps, Tracer):
             check_schedule(self.natgrad_lr, int(start.fit.progress.steps), num_steps)
 
         def advance(state: NatGradState, steps: int, capacity: int) -> tuple[NatGradState, Array]:
-            return program.advance(state, inputs, steps, capacity, forward_mode_differentiation)
+            return program.advance(state, data, steps, capacity, forward_mode_differentiation)
 
         state, losses = run_steps(
             advance,
@@ -176,12 +200,14 @@ class NatGradSVI:
         """Whether a run converged, in how many steps, and which parameters took natural steps."""
         return Report.of(_state_of(result))
 
+    @_scoped
     def diagnose(
         self, key: Array, result: SVIRunResult | NatGradState, *args: Any, **kwargs: Any
     ) -> posterior.Diagnosis:
         """Whether the optimiser converged, whether the guide is close to the posterior, and what
         to try next. `args` and `kwargs` are the data, as for `run`."""
-        return posterior.diagnose(self._fitted(result, args, kwargs), key, self.report(result))
+        fitted, key = self._fitted(result, args, kwargs), sharding.local(key, self.mesh)
+        return posterior.diagnose(fitted, key, self.report(result))
 
     def to_arviz(
         self,
@@ -206,10 +232,11 @@ class NatGradSVI:
         :param correction: `"importance"` resamples the draws, if Pareto k allows.
             `"linear_response"` restores the covariance that a diagonal guide leaves out.
         """
-        fitted = self._fitted(result, args, kwargs)
         new = None if predictions is None else {**self.static_kwargs, **predictions}
         options = coords or {}, dims or {}, prior, new, correction
-        return posterior.to_arviz(fitted, key, num_samples, *options)
+        with sharding.scope(self.mesh):  # `_scoped` would add a frame under its warnings
+            fitted, key = self._fitted(result, args, kwargs), sharding.local(key, self.mesh)
+            return posterior.to_arviz(fitted, key, num_samples, *options)
 
     def plot_progress(self, result: SVIRunResult | NatGradState) -> Any:
         """A matplotlib figure of the loss, the step size and the estimated gap, by step."""
@@ -221,12 +248,28 @@ class NatGradSVI:
         state = _state_of(result)
         self.report(state)  # refuses a batch of fits
         program, inputs = self._prepare_for(state, args, kwargs)
-        return posterior.Fitted({**result.params, **(state.mutable_state or {})}, inputs, program)
+        return self._as_fitted(program, state._replace(params=result.params), inputs)
+
+    def _as_fitted(self, program: Program, state: NatGradState, inputs: Inputs) -> posterior.Fitted:
+        params = {**state.params, **(state.mutable_state or {})}
+        return posterior.Fitted(*sharding.local((params, inputs), self.mesh), program)
+
+    def _start(
+        self, program: Program, rng_key: Array, data: Inputs, init_params: Mapping | None
+    ) -> NatGradState:
+        rng_key, given = sharding.replicated((rng_key, _with_arrays(init_params)), self.mesh)
+        return program.init(rng_key, data, given)
+
+    def _laid_out(self, state: NatGradState, inputs: Inputs) -> tuple[NatGradState, Inputs]:
+        return sharding.replicated(state, self.mesh), sharding.split_rows(inputs, self.mesh)
 
     def _prepare(
         self, rng_key: Array, args: tuple, kwargs: dict, init_params: Mapping | None = None
     ) -> tuple[Program, Inputs]:
-        return self._programs.get(rng_key, args, dict(**kwargs, **self.static_kwargs), init_params)
+        call = rng_key, args, dict(**kwargs, **self.static_kwargs), init_params
+        if self.mesh is not None:
+            call = map_arrays(partial(sharding.untyped, self.mesh), call)
+        return self._programs.get(*call)
 
     def _prepare_for(
         self, state: NatGradState, args: tuple, kwargs: dict
@@ -241,9 +284,12 @@ class NatGradSVI:
         return program, inputs
 
     def _raise_fault(self, state: NatGradState, inputs: Inputs) -> None:
-        call = self.model, self.guide, state.params, state.rng_key, inputs.args, inputs.kwargs
-        if fault := find_fault(*call):
+        if fault := find_fault(*self._eager_call(state, inputs)):
             raise StartError(fault)
+
+    def _eager_call(self, state: NatGradState, inputs: Inputs) -> tuple:
+        params, key, inputs = sharding.local((state.params, state.rng_key, inputs), self.mesh)
+        return self.model, self.guide, params, key, inputs.args, inputs.kwargs
 
     def _check_data(
         self, program: Program, start: NatGradState, end: NatGradState, inputs: Inputs
@@ -253,8 +299,7 @@ class NatGradSVI:
         if not np.asarray(after.skipped):
             return
         if after.not_finite == after.steps - before.steps:
-            call = start.params, start.rng_key, inputs.args, inputs.kwargs
-            raise StartError(explain_bad_start(self.model, self.guide, *call))
+            raise StartError(explain_bad_start(*self._eager_call(start, inputs)))
         if after.skipped == after.steps or (program.plates and after.not_finite):
             self._raise_fault(end, inputs)
 
@@ -272,12 +317,14 @@ class NatGradSVI:
             if trial.is_converged:
                 progress = progress._replace(is_converged=trial.is_converged, gap=trial.gap)
                 return state._replace(fit=state.fit._replace(progress=progress))
-        message = Report.of(state).verdict
+        report = Report.of(state)
+        message = report.verdict
         # Naming a site compiles a program, which a run too short to have run away is spared.
-        if "improper" in message and progress.steps >= MAX_MISSES:
-            fitted = posterior.Fitted(state.params | (state.mutable_state or {}), inputs, program)
+        # It also takes all the data to one device, where those of a mesh may not fit.
+        if report.may_be_improper and report.steps >= MAX_MISSES and self.mesh is None:
+            fitted = self._as_fitted(program, state, inputs)
             message = f"{message} {posterior.name_runaways(fitted)}".rstrip()
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
         return state
 
 

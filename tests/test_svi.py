@@ -89,9 +89,11 @@ def test_update_works_under_jit_scan_and_vmap():
     np.testing.assert_allclose(params["auto_loc"], np.outer([1, -3], EXACT[0]), rtol=1e-6)
 
 
-def test_run_works_under_vmap(svi, result):
-    batch = jax.vmap(lambda y: svi.run(KEY, 50, X, y=y, progress_bar=False))(jnp.stack([Y, 2 * Y]))
-    np.testing.assert_allclose(batch.params["auto_loc"], np.outer([1, 2], EXACT[0]), rtol=1e-6)
+def test_a_thousand_data_sets_fit_under_vmap(svi, result):
+    scales = np.linspace(1, 3, 1000)
+    batch = jax.vmap(lambda y: svi.run(KEY, 50, X, y=y, progress_bar=False))(np.outer(scales, Y))
+    np.testing.assert_allclose(batch.params["auto_loc"], np.outer(scales, EXACT[0]), rtol=1e-6)
+    assert batch.state.fit.progress.is_converged.all()
     assert svi.report(jax.tree.map(lambda x: x[1], batch)).converged
 
 
@@ -148,10 +150,31 @@ def test_convergence_is_not_inherited(svi, result):
     assert dense_kl(svi.get_params(state), other) < 1e-6
 
 
-def test_new_data_of_the_same_shape_compile_nothing(svi, result, caplog):
-    with jax.log_compiles():
-        svi.run(jax.random.key(1), 77, X + 1, y=Y + 1, progress_bar=False)
-    assert "Compiling" not in caplog.text
+@pytest.fixture
+def optimising():
+    """JAX's default, which the other tests turn off for speed."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+def test_a_first_run_compiles_three_programs_and_later_ones_none(optimising, caplog):
+    def model(x, y):
+        w = numpyro.sample("w", dist.Normal().expand([7]).to_event(1))
+        numpyro.sample("y", dist.Normal(jnp.polyval(w, x)), obs=y)
+
+    def compiled(*args):
+        caplog.clear()
+        with jax.log_compiles():
+            svi.run(*args, progress_bar=False)
+        return sum(record.getMessage().startswith("Compiling") for record in caplog.records)
+
+    svi, other_key = NatGradSVI(model, AutoMultivariateNormal(model)), jax.random.key(1)
+    assert compiled(KEY, 100, X, Y) == 3
+    assert compiled(other_key, 100, X + 1, Y + 1) == 0
+    assert compiled(KEY, 5000, X, Y) == 0
+    # JAX refuses compiler options on a nested `jit`, even where no argument is traced.
+    assert jax.eval_shape(lambda: svi.run(KEY, 9, X, Y, progress_bar=False)).losses.shape == (9,)
 
 
 RESUME = """

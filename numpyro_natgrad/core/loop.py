@@ -19,6 +19,9 @@ State = TypeVar("State")
 CAPACITY = 1024
 # The host takes over about this often, to draw the progress bar and to notice an interrupt.
 SECONDS_PER_CALL = 0.2
+# Processes that share a fit must make the same calls, and their clocks differ. So they take this
+# many steps in each, which is enough to make the host's turn negligible.
+SHARED_STEPS_PER_CALL = 16
 # A history holds each of the first steps, then as many for each factor of e in the step count.
 HISTORY_DENSITY = 64
 # Rows of (step, loss, step size, gap), where step 0 marks a free row. It lasts 3 million steps.
@@ -86,6 +89,8 @@ def run_steps(
             losses[done : done + steps] = latest[:steps]
             taken = int(progress.steps - before)
             affordable = int(taken * SECONDS_PER_CALL / (time.perf_counter() - started))
+            if not found.is_fully_addressable:
+                affordable = SHARED_STEPS_PER_CALL
             done, pace.steps = done + taken, min(max(affordable, 1), CAPACITY)
             bar.show(done, latest[-1], progress)
             if stops_early and (progress.is_converged or progress.is_hopeless):

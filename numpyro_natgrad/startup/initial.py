@@ -21,6 +21,7 @@ from numpyro_natgrad.startup.site_checks import (
     check_shared_rows,
     clear_error_for_no_rows,
     is_latent,
+    unvalidated,
 )
 
 
@@ -49,7 +50,8 @@ def initial_values(
     given = {name: _as_parameter(value) for name, value in (init_params or {}).items()}
     rng_key, model_seed, guide_seed = jax.random.split(rng_key, 3)
     with clear_error_for_no_rows(), RefuseHugeMatrices(), _ParameterReader(given):
-        guide = handlers.substitute(handlers.seed(guide, guide_seed), substitute_fn=_param(given))
+        guide = handlers.seed(unvalidated(guide), guide_seed)
+        guide = handlers.substitute(guide, substitute_fn=_param(given))
         guide_trace = handlers.trace(guide).get_trace(*args, **kwargs)
         model = _follow_guide(handlers.seed(model, model_seed), guide_trace, loss)
         model = handlers.substitute(
@@ -74,7 +76,7 @@ def initial_values(
             f"The parameters of this model and guide are {sorted(params)}."
         )
     transforms = {name: biject_to(constraint_of(sites[name])) for name in params}
-    params, mutable_state = jax.tree.map(_strongly_typed, (params, mutable_state))
+    params, mutable_state = jax.tree.map(strongly_typed, (params, mutable_state))
     return Start(params, transforms, mutable_state or None, rng_key)
 
 
@@ -98,8 +100,9 @@ def _follow_guide(model: Callable[..., Any], guide_trace: Trace, loss: Any) -> C
     return handlers.substitute(model, {name: draw[0] for name, draw in draws.items() if draw.size})
 
 
-def _strongly_typed(value: Any) -> jax.Array:
-    return jnp.asarray(value, jnp.result_type(value))
+def strongly_typed(value: Any) -> jax.Array:
+    """A weak type that the first step strengthens would compile everything a second time."""
+    return jnp.asarray(value, jax.typeof(value).dtype) if jax.typeof(value).weak_type else value
 
 
 def _as_parameter(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import operator
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,6 +91,17 @@ def is_numeric_list(value: Any) -> bool:
     return all(issubclass(kind, (int, float, np.number, np.bool_)) for kind in {*map(type, value)})
 
 
+def map_arrays(fn: Callable[[jax.Array], Any], value: Any) -> Any:
+    """`value` with `fn` applied to its JAX arrays. Whatever `fn` leaves keeps its identity."""
+    if isinstance(value, jax.Array):
+        return fn(value)
+    if (node := _open(value)) is None:
+        return value
+    _, children, close = node
+    mapped = [map_arrays(fn, child) for child in children]
+    return value if all(map(operator.is_, mapped, children)) else close(mapped)
+
+
 def _as_tracer(value: Any) -> Any:
     return value if isinstance(value, Tracer) else None
 
@@ -143,6 +155,8 @@ def _content(value: Any) -> Hashable:
         return scalar_key(value)
     if isinstance(value, (FunctionType, MethodType)):
         return captured(value)
+    if isinstance(value, jax.Array) and len(value.devices()) > 1:
+        return Identity(value)  # It cannot change, and reading it would gather it.
     if isinstance(value, jax.Array) and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
         return jax.typeof(value), _content(np.asarray(value))
     if type(value) is np.ndarray and value.dtype.kind in _NUMERIC_KINDS:

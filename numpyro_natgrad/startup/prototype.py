@@ -7,7 +7,7 @@ guide. Here it is one program, and the tracers are then exchanged for their valu
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -150,15 +150,18 @@ def _watched_searches() -> Iterator[list[ModelInfo]]:
     thread = threading.get_ident()
 
     def search(*args: Any, **kwargs: Any) -> ModelInfo:
-        found = initialize_model(*args, **kwargs)
         if threading.get_ident() != thread:
-            return found
+            return initialize_model(*args, **kwargs)
+        # The model is validated as the user has chosen. The rest of the guide is `unvalidated`.
+        validation.close()
+        found = initialize_model(*args, **kwargs)
+        validation.enter_context(numpyro.validation_enabled(False))
         searches.append(found)
         values = found.param_info.z
         in_order = {name: values[name] for name in found.model_trace if name in values}
         return found._replace(param_info=found.param_info._replace(z=in_order))
 
-    with _WRAPPING:
+    with _WRAPPING, ExitStack() as validation:
         initialize_model = autoguide.initialize_model
         autoguide.initialize_model = search
         try:

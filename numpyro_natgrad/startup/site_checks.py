@@ -1,12 +1,13 @@
 """Faults that show in names and shapes, and so cost nothing once a program is compiled."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
+from numpyro import validation_enabled
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
@@ -121,6 +122,14 @@ def clear_error_for_no_rows() -> Iterator[None]:
         if "size of plate" not in str(error):
             raise
         raise StartError("A plate has size 0: the data have no rows.") from error
+
+
+def unvalidated(guide: Callable[..., Any]) -> Callable[..., Any]:
+    """`guide`, with NumPyro's checks of its distributions' arguments left out.
+
+    They cannot see traced values, yet compile some twenty operations one by one to try.
+    """
+    return validation_enabled(False)(lambda *args, **kwargs: guide(*args, **kwargs))
 
 
 class RefuseHugeMatrices(Messenger):

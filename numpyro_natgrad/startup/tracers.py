@@ -10,10 +10,8 @@ import jax
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
 
+from numpyro_natgrad.compiling import RUN_ONCE, Jitted
 from numpyro_natgrad.startup.captures import SCALARS
-
-# The program runs once, so optimising it would cost more than it saves.
-_RUN_ONCE = {"xla_backend_optimization_level": 0}
 
 _OPAQUE = (*SCALARS, np.ndarray, jax.Array, ModuleType, type)
 
@@ -33,7 +31,7 @@ def run_compiled(fn: Callable[..., Any], holders: Any, *args: Any) -> Any:
 
     program, shapes = jax.make_jaxpr(traced, return_shape=True)(*args)
     # Data that `fn` closes over go in as arguments: as constants they are slow to compile.
-    run = jax.jit(partial(eval_jaxpr, program.jaxpr), compiler_options=_RUN_ONCE)
+    run = Jitted(partial(eval_jaxpr, program.jaxpr), RUN_ONCE)
     outputs = run(program.consts, *jax.tree.leaves(args))
     result, values = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     value_of = dict(zip(map(id, left), values, strict=True))
