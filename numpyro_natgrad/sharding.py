@@ -7,8 +7,9 @@ back, and results are `replicated`. `local` fetches them. A mesh of None stands 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -61,8 +62,8 @@ def untyped(mesh: Mesh, array: Array) -> Array:
     sharding = jax.typeof(array).sharding
     if AxisType.Explicit not in sharding.mesh.axis_types:
         return array
-    own = mesh if isinstance(array, Tracer) else _automatic(array.sharding.mesh)
-    return _moved(array, NamedSharding(own, sharding.spec))
+    own = mesh if isinstance(array, Tracer) else _automatic(cast(Any, array.sharding).mesh)
+    return _on_bits(lambda x: jax.device_put(x, NamedSharding(own, sharding.spec)), array)
 
 
 def split_rows(data: Tree, mesh: Mesh | None) -> Tree:
@@ -151,25 +152,28 @@ def _on_bits(fn: Callable[[Array], Array], array: Array) -> Array:
     return jax.random.wrap_key_data(fn(jax.random.key_data(array)), impl=jax.random.key_impl(array))
 
 
-def _moved(array: Array, sharding: NamedSharding) -> Array:
-    return _on_bits(lambda x: jax.device_put(x, sharding), array)
+def _placed(array: Any, sharding: NamedSharding) -> Any:
+    """`array` with this sharding. A Python number stays one, and so keeps its weak type."""
+    if isinstance(array, int | float) or (_is_spread(array) and array.sharding == sharding):
+        return array
+    return _on_bits(partial(_place, sharding), array)
 
 
-def _placed(array: Any, sharding: NamedSharding) -> Array:
-    """`array` with this sharding, padded with zeros if its rows do not divide evenly."""
-    shape = np.shape(array)
-    padding = -shape[0] % sharding.num_devices if sharding.spec else 0
+def _place(sharding: NamedSharding, array: Any) -> Array:
+    """Rows that do not divide evenly are padded with zeros."""
+    padding = -len(array) % sharding.num_devices if sharding.spec else 0
     if _is_spread(array) and not padding:
-        return array if array.sharding == sharding else _moved(array, sharding)
+        return jax.device_put(array, sharding)
     if _is_spread(array):
         return jax.jit(_padded, static_argnums=(1, 2), out_shardings=sharding)(array, padding, jnp)
     # Unlike `device_put`, this reads only the process's own shares, and sends them nowhere else.
+    whole = np.asarray(array)
     if not sharding.spec:
-        return jax.make_array_from_callback(shape, sharding, lambda _: array)
-    rows, padded = np.asarray(array), (shape[0] + padding, *shape[1:])
-    share = padded[0] // sharding.num_devices
+        return jax.make_array_from_callback(whole.shape, sharding, lambda _: whole)
+    shape = len(whole) + padding, *whole.shape[1:]
+    share = shape[0] // sharding.num_devices
     return jax.make_array_from_callback(
-        padded, sharding, lambda index: _padded(rows[index], share - len(rows[index]), np)
+        shape, sharding, lambda index: _padded(whole[index], share - len(whole[index]), np)
     )
 
 

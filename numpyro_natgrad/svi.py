@@ -23,7 +23,7 @@ from numpyro_natgrad.program import Program, Settings
 from numpyro_natgrad.program_cache import ProgramCache
 from numpyro_natgrad.report import ConvergenceWarning, Report
 from numpyro_natgrad.startup import Inputs, StartError
-from numpyro_natgrad.startup.explain import explain_bad_start, find_fault
+from numpyro_natgrad.startup.explain import NO_FAULT_FOUND, find_fault
 from numpyro_natgrad.startup.inputs import is_numeric_list, map_arrays
 from numpyro_natgrad.state import NatGradState
 
@@ -283,13 +283,11 @@ class NatGradSVI:
             )
         return program, inputs
 
-    def _raise_fault(self, state: NatGradState, inputs: Inputs) -> None:
-        if fault := find_fault(*self._eager_call(state, inputs)):
-            raise StartError(fault)
-
-    def _eager_call(self, state: NatGradState, inputs: Inputs) -> tuple:
+    def _raise_fault(self, state: NatGradState, inputs: Inputs, otherwise: str = "") -> None:
         params, key, inputs = sharding.local((state.params, state.rng_key, inputs), self.mesh)
-        return self.model, self.guide, params, key, inputs.args, inputs.kwargs
+        fault = find_fault(self.model, self.guide, params, key, inputs.args, inputs.kwargs)
+        if message := fault or otherwise:
+            raise StartError(message)
 
     def _check_data(
         self, program: Program, start: NatGradState, end: NatGradState, inputs: Inputs
@@ -299,7 +297,7 @@ class NatGradSVI:
         if not np.asarray(after.skipped):
             return
         if after.not_finite == after.steps - before.steps:
-            raise StartError(explain_bad_start(*self._eager_call(start, inputs)))
+            self._raise_fault(start, inputs, NO_FAULT_FOUND)
         if after.skipped == after.steps or (program.plates and after.not_finite):
             self._raise_fault(end, inputs)
 

@@ -20,7 +20,7 @@ from numpyro_natgrad.startup import (
     Inputs,
     StartError,
     captured,
-    explain_bad_start,
+    find_fault,
     initial_values,
     set_up_guide,
 )
@@ -186,7 +186,7 @@ def test_masked_nan_is_no_fault():
     gradient = jax.jit(jax.grad(lambda p, *data: Trace_ELBO().loss(KEY, p, model, guide, *data)))
     without = gradient(params, X[mask], y[mask], mask[mask])
     np.testing.assert_allclose(gradient(params, X, y, mask)["loc"], without["loc"])
-    message = explain_bad_start(model, guide, params, KEY, (X, changed(y, 6, np.inf), mask), {})
+    message = find_fault(model, guide, params, KEY, (X, changed(y, 6, np.inf), mask), {})
     assert "1 of 8 rows, first at row 6" in message
 
 
@@ -287,7 +287,7 @@ def poisson(mean):
 def test_explanations(likelihood, y, message):
     model = one_weight(likelihood)
     with pytest.raises(StartError, match=f"site 'y'.*{message}"):
-        raise StartError(explain_bad_start(model, weight_guide, {}, KEY, (X, y), {}))
+        raise StartError(find_fault(model, weight_guide, {}, KEY, (X, y), {}))
 
 
 def test_traced_observations_outside_the_support_give_an_infinite_loss():
@@ -302,7 +302,7 @@ def test_explanation_of_parameters_and_of_rows_outside_the_batch():
             numpyro.sample("y", dist.Normal(w), obs=numpyro.subsample(y, 0))
 
     def explain(params, y):
-        return explain_bad_start(model, weight_guide, params, KEY, (y,), {})
+        return find_fault(model, weight_guide, params, KEY, (y,), {})
 
     assert "row 6" in explain({}, changed(Y, 6, np.nan))
     assert "'loc' is not finite" in explain({"loc": np.nan}, Y)

@@ -17,10 +17,15 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
 from numpyro_natgrad.startup.initial import constraint_of
-from numpyro_natgrad.startup.site_checks import Site, Trace, is_latent, is_observation
+from numpyro_natgrad.startup.site_checks import Site, Trace, is_latent, is_observation, peeled
 
 # The draw that failed is not known, so a few are tried.
 _DRAWS = 4
+NO_FAULT_FOUND = (
+    "The loss or its gradient is not finite at the initial parameters, but no site was at "
+    f"fault in {_DRAWS} further draws from the guide. Start the guide narrower (init_scale) or "
+    "elsewhere (init_loc_fn, init_params), or call numpyro.enable_x64()."
+)
 
 
 class _Check(NamedTuple):
@@ -32,22 +37,6 @@ class _Check(NamedTuple):
     bad: Any
 
 
-def explain_bad_start(
-    model: Callable[..., Any],
-    guide: Callable[..., Any],
-    params: Mapping[str, Any],
-    rng_key: jax.Array,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-) -> str:
-    """A message that names the site, the cause and the first bad row. `params` are constrained."""
-    return find_fault(model, guide, params, rng_key, args, kwargs) or (
-        "The loss or its gradient is not finite at the initial parameters, but no site was at "
-        f"fault in {_DRAWS} further draws from the guide. Start the guide narrower (init_scale) or "
-        "elsewhere (init_loc_fn, init_params), or call numpyro.enable_x64()."
-    )
-
-
 def find_fault(
     model: Callable[..., Any],
     guide: Callable[..., Any],
@@ -56,6 +45,8 @@ def find_fault(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> str | None:
+    """A message that names the site, the cause and the first bad row. `params` are constrained."""
+
     def run(key: jax.Array, all_rows: bool, values: Mapping[str, Any]) -> tuple[Trace, Trace]:
         def trace(fn: Callable[..., Any], key: jax.Array) -> Trace:
             fn = handlers.substitute(handlers.seed(fn, key), {**params, **values})
@@ -171,13 +162,12 @@ def _gradient_faults(
 def _unwrap(fn: Any) -> tuple[Any, Any]:
     """The distribution under plates, `to_event` and masks, and which of its rows count."""
     counted = jnp.array(True)
-    while isinstance(fn, (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)):
-        if isinstance(fn, dist.Independent):
-            counted = counted.reshape(counted.shape + (1,) * fn.reinterpreted_batch_ndims)
-        elif isinstance(fn, dist.MaskedDistribution):
-            counted &= fn._mask  # NumPyro has no public name for it.
-        fn = fn.base_dist
-    return fn, counted
+    for layer in peeled(fn):
+        if isinstance(layer, dist.Independent):
+            counted = counted.reshape(counted.shape + (1,) * layer.reinterpreted_batch_ndims)
+        elif isinstance(layer, dist.MaskedDistribution):
+            counted &= layer._mask  # NumPyro has no public name for it.
+    return layer, counted
 
 
 def _arguments(fn: Any) -> Iterator[tuple[str, jax.Array, Any]]:

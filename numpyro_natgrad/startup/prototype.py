@@ -86,7 +86,8 @@ def _set_up(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> None:
-    data_are_traced = bool(jax.tree.leaves(Inputs.constant(args[2:], kwargs)))
+    data = jax.tree.leaves(Inputs.of(args[2:], kwargs))
+    data_are_traced = any(isinstance(leaf, Tracer) for leaf in data)
 
     def set_up_and_check(inputs: Inputs) -> jax.Array:
         searches = _first_call(guide, inputs)

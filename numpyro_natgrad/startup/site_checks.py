@@ -36,6 +36,12 @@ def is_observation(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
 
 
+def peeled(fn: Any) -> list[Any]:
+    """`fn`, and each distribution under its plates, `to_event` and masks."""
+    wrappers = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
+    return [fn, *peeled(fn.base_dist)] if isinstance(fn, wrappers) else [fn]
+
+
 def check_latent(site: Site, guide_trace: Trace, loss: Any) -> None:
     """Refuse a latent site of the model that the guide and the loss leave unfitted."""
     name = site["name"]
@@ -152,7 +158,5 @@ class FindMaskedLatents(Messenger):
     found = False
 
     def postprocess_message(self, site: Site) -> None:
-        fn = site["fn"] if is_latent(site) else None
-        while isinstance(fn, (dist.ExpandedDistribution, dist.Independent)):
-            fn = fn.base_dist
-        self.found |= isinstance(fn, dist.MaskedDistribution)
+        if is_latent(site):
+            self.found |= any(isinstance(fn, dist.MaskedDistribution) for fn in peeled(site["fn"]))
