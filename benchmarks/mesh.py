@@ -81,7 +81,9 @@ def problems(rows):
     yield "logistic, 10 columns, dense", logistic, dense, (x[:, :10], y)
     yield "logistic, 50 columns, dense", logistic, dense, (x, y)
     yield "the same, batches of 1,000", partial(logistic, batch=1000), dense, (x, y)
-    yield "1,000 groups, diagonal", grouped, AutoNormal, (rng.integers(1000, size=rows), y)
+    group, even = rng.integers(1000, size=rows), rows - rows % jax.device_count()
+    yield "1,000 groups, diagonal, rows that divide", grouped, AutoNormal, (group[:even], y[:even])
+    yield "the same, rows that do not", grouped, AutoNormal, (group, y)
     yield (
         "logistic, 50 columns, 1,000 rows closed over",
         partial(logistic, x[:1000], y[:1000]),
