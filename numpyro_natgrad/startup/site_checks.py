@@ -1,12 +1,13 @@
 """Faults that show in names and shapes, and so cost nothing once a program is compiled."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
+from numpyro import validation_enabled
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
@@ -33,6 +34,12 @@ def is_latent(site: Site) -> bool:
 
 def is_observation(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
+
+
+def peeled(fn: Any) -> list[Any]:
+    """`fn`, and each distribution under its plates, `to_event` and masks."""
+    wrappers = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
+    return [fn, *peeled(fn.base_dist)] if isinstance(fn, wrappers) else [fn]
 
 
 def check_latent(site: Site, guide_trace: Trace, loss: Any) -> None:
@@ -123,6 +130,14 @@ def clear_error_for_no_rows() -> Iterator[None]:
         raise StartError("A plate has size 0: the data have no rows.") from error
 
 
+def unvalidated(guide: Callable[..., Any]) -> Callable[..., Any]:
+    """`guide`, with NumPyro's checks of its distributions' arguments left out.
+
+    They cannot see traced values, yet compile some twenty operations one by one to try.
+    """
+    return validation_enabled(False)(lambda *args, **kwargs: guide(*args, **kwargs))
+
+
 class RefuseHugeMatrices(Messenger):
     """Stops at the parameter, before the distribution that takes it can fill the memory."""
 
@@ -143,7 +158,5 @@ class FindMaskedLatents(Messenger):
     found = False
 
     def postprocess_message(self, site: Site) -> None:
-        fn = site["fn"] if is_latent(site) else None
-        while isinstance(fn, (dist.ExpandedDistribution, dist.Independent)):
-            fn = fn.base_dist
-        self.found |= isinstance(fn, dist.MaskedDistribution)
+        if is_latent(site):
+            self.found |= any(isinstance(fn, dist.MaskedDistribution) for fn in peeled(site["fn"]))
