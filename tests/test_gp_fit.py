@@ -14,7 +14,7 @@ import paramax
 import pytest
 from gp_problems import DUAL, NOISE, PLAIN, WHITENED, X, dataset, frozen, loss_of, negative_elbo
 
-from numpyro_natgrad.gp import fit_natgrads, program, projection
+from numpyro_natgrad.gp import chunks, fit_natgrads, moments, program
 from numpyro_natgrad.gp.signatures import signature
 
 WAVE = np.sin(2 * X)
@@ -65,8 +65,8 @@ def test_equals_gpjax(family, case):
 
 
 def test_equals_gpjax_on_chunked_minibatches_with_a_schedule(monkeypatch):
-    monkeypatch.setattr(projection, "CHUNK_ENTRIES", 8 * 20)
-    monkeypatch.setattr(projection, "STRIP_ELEMENTS", 60)
+    monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 8 * 20)
+    monkeypatch.setattr(moments, "STRIP_ELEMENTS", 60)
     schedule = optax.linear_schedule(0.01, 0.3, 20)
     call = problem(batch_size=50, natgrad_lr=schedule, key=jax.random.key(3))
     assert_same(fit_natgrads(**call), gpx.fit_natgrads(objective=negative_elbo, **call))

@@ -14,7 +14,7 @@ from numpyro.infer import Predictive
 from scipy.optimize import minimize
 
 from numpyro_natgrad import NatGradSVI
-from numpyro_natgrad.gp import SparseGP, autoguide, observe, projection
+from numpyro_natgrad.gp import SparseGP, autoguide, chunks, observe
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_natgrad.ConvergenceWarning")
 
@@ -85,7 +85,7 @@ def test_one_step_is_exact_and_draws_and_predictions_agree(monkeypatch):
     loadings, residual = design(INDUCING[::4])
     mean, precision = posterior(loadings)
     variance = residual + (loadings @ np.linalg.inv(precision) * loadings).sum(1)
-    monkeypatch.setattr(projection, "CHUNK_ENTRIES", 5 * 70)
+    monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 5 * 70)
     np.testing.assert_allclose(gp.predict(result.params, X), (loadings @ mean, variance), atol=1e-9)
 
     draws = Predictive(svi.model, guide=gp.guide, params=result.params, num_samples=4000)(KEY, X)

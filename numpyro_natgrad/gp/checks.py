@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from gpjax import Dataset
 from gpjax.natural_gradients import variational_coordinates
+from gpjax.parameters import val
 from jax import Array
 from jax.core import Tracer
 
@@ -53,11 +54,28 @@ def check_data(model: Any, data: Any) -> None:
             f"train_data.y has shape {data.y.shape}, but the model has one output, "
             f"so it must have shape {(data.n, 1)}."
         )
+    if (shape := val(model.inducing_inputs).shape)[1:] != data.X.shape[1:]:
+        raise ValueError(
+            f"The inducing inputs have shape {shape}, but train_data.X has shape {data.X.shape}."
+        )
     likelihood = model.model.likelihood
     _check_rows("X", data.X, _is_finite(data.X), "is not finite")
     _check_rows("y", data.y, _is_finite(data.y), "is not finite")
     cause = f"is outside the support of the {type(likelihood).__name__} likelihood"
     _check_rows("y", data.y, _is_supported(likelihood, data.y), cause)
+
+
+def as_rows(inputs: Any, inducing_inputs: Array | None = None, gp: str = "The GP") -> Array:
+    """The inputs as a matrix, which must have the inducing inputs' columns."""
+    with jax.ensure_compile_time_eval():
+        rows = jnp.asarray(inputs, float)
+        rows = rows[:, None] if rows.ndim == 1 else rows
+    if inducing_inputs is not None and rows.shape[1:] != inducing_inputs.shape[1:]:
+        raise ValueError(
+            f"{gp} has inducing inputs of shape {inducing_inputs.shape}, but was given inputs of "
+            f"shape {rows.shape}."
+        )
+    return rows
 
 
 @jax.jit

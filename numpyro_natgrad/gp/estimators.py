@@ -12,9 +12,10 @@ from jax import Array, lax
 from numpyro_natgrad.core.estimators import Estimate, pull_back
 from numpyro_natgrad.geometry import Dense, linalg
 from numpyro_natgrad.geometry.product import Product
-from numpyro_natgrad.gp import projection
+from numpyro_natgrad.gp import chunks, projection, triangular
 from numpyro_natgrad.gp.families import Family, combine, inducing_prior
 from numpyro_natgrad.gp.holding import Holding, Stance
+from numpyro_natgrad.gp.moments import RowMoments, inducing_moments, row_moments
 from numpyro_natgrad.gp.projection import Inducing, Projection
 from numpyro_natgrad.trees import dot
 
@@ -84,9 +85,10 @@ class FusedElbo(BatchLoss):
     ) -> None:
         self._holding, self._hypers, self._rest = holding, hypers, rest
         self._data, self._floor = data, floor
-        (mean, gram), self._pull = self._moments(projection.inducing_moments)
-        self.prior = Inducing(mean, linalg.cholesky(gram))
-        self._chunk_rows = projection.chunk_rows(len(mean))
+        (mean, gram), self._pull = self._moments(inducing_moments)
+        prior = Inducing(mean, linalg.cholesky(gram))
+        self.prior = prior if hypers is None else prior.inverted()
+        self._chunk_rows = chunks.most_rows(len(mean))
         self._rows = self._project(data, True) if data.n <= self._chunk_rows else None
 
     def value(self, q: Dense) -> Array:
@@ -110,21 +112,21 @@ class FusedElbo(BatchLoss):
 
     def hyper_gradient(self, q: Dense) -> tuple[Array, Any]:
         # By hand, since differentiating through the solve and the factor costs twice as much.
-        mean, identity = q.mean[0], linalg.identity_like(q.root)
-        excess = q.root[0] @ q.root[0].T - identity
-        unwhiten = self.prior.solve(identity, transposed=True)
+        mean, unwhiten = q.mean[0], self.prior.unwhiten
+        assert unwhiten is not None
+        excess = q.root[0] @ q.root[0].T - linalg.identity_like(q.root)
         lever = unwhiten @ excess
 
         def term(rows: _Rows) -> tuple[Array, Any, Array, Array]:
-            offset, design, residual = rows.projection
-            spread = lever @ design  # half the variances' gradient by K(Z, X)
-            variance = residual + jnp.maximum((rows.cross * spread + design**2).sum(0), 0)
+            offset, design = rows.projection.offset, rows.projection.design
+            spread = lever @ design
+            variance = rows.projection.variance_from(rows.cross, spread)
             loss, (slopes, halves, direct) = jax.value_and_grad(rows.expected_loss, (0, 1, 2))(
                 offset + mean @ design, variance, self._hypers
             )
             by_cross = jnp.outer(unwhiten @ mean, slopes) + spread * (2 * halves)
-            gradient = _add(direct, rows.pull((slopes, halves, by_cross))[0])
-            return loss, gradient, design @ slopes, projection.weighted_gram(design, 2 * halves)
+            gradient = _add(direct, rows.pull(RowMoments(slopes, halves, by_cross))[0])
+            return loss, gradient, design @ slopes, triangular.weighted_gram(design, 2 * halves)
 
         loss, gradient, slope, curvature = self._total(term)
         by_mean, by_gram = self._holding.gradient(Stance(mean, excess, slope, curvature))
@@ -139,7 +141,7 @@ class FusedElbo(BatchLoss):
         return jax.vjp(of, self._hypers)
 
     def _project(self, chunk: Any, is_counted: Array | bool) -> _Rows:
-        moments, pull = self._moments(projection.row_moments, chunk.X)
+        moments, pull = self._moments(row_moments, chunk.X)
         weights = jnp.where(is_counted, self._data.full_size / self._data.n, 0.0)
 
         @jax.jit  # Each of its uses then shares one trace of the likelihood.
@@ -148,12 +150,14 @@ class FusedElbo(BatchLoss):
             columns = mean.reshape(-1, 1), variance.reshape(-1, 1)
             return -(weights * likelihood.expected_log_likelihood(chunk.y, *columns)).sum()
 
-        return _Rows(Projection.of(self.prior, *moments), moments[2], weights, pull, expected_loss)
+        return _Rows(
+            Projection.of(self.prior, moments), moments.cross, weights, pull, expected_loss
+        )
 
     def _total(self, term: Callable[[_Rows], Any]) -> Any:
         if self._rows is not None:
             return term(self._rows)
-        return projection.sum_over_chunks(
+        return chunks.sum_over_chunks(
             lambda *chunk: term(self._project(*chunk)), self._data, self._chunk_rows
         )
 

@@ -24,6 +24,7 @@ from numpyro_natgrad.gp.holding import (
 )
 from numpyro_natgrad.gp.projection import Inducing
 from numpyro_natgrad.gp.stable_dual import StableDualVariationalGaussian
+from numpyro_natgrad.gp.triangular import solve
 
 # GPJax's dual formulas are kept while the whitened precision's rounding error is under this.
 MAX_SITE_ROUNDING = 1e-9
@@ -81,7 +82,9 @@ class Plain(Family):
 
     def read(self, model: Any, prior: Inducing) -> Dense:
         mean, root = _values(model)
-        return Dense(prior.solve(mean[:, 0] - prior.mean)[None], prior.solve(root)[None])
+        return Dense(
+            solve(prior.root, mean[:, 0] - prior.mean)[None], solve(prior.root, root)[None]
+        )
 
     def coordinates(self, q: Dense, prior: Inducing) -> tuple[Any, Any]:
         mean = prior.mean + prior.root @ q.mean[0]

@@ -1,16 +1,18 @@
 """What stays fixed in q while its prior N(μ, LLᵀ) moves: q(v), q(u) or the sites.
 
-q = N(m, S) is always stored over v = L⁻¹(u − μ), as a block of one row. Each choice says where
+q = N(m, S) is always stored over v = L⁻¹(u − μ), as a `Dense` block. Each choice says where
 that block goes when the prior changes, and what this makes of the negative ELBO's gradient.
 """
 
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.geometry import Dense, linalg
 from numpyro_natgrad.gp.projection import Inducing
+from numpyro_natgrad.gp.triangular import solve
 from numpyro_natgrad.trees import all_finite, choose
 
 
@@ -48,9 +50,9 @@ class HoldsValues:
 
     def carry(self, q: Dense, old: Inducing, new: Inducing) -> Dense:
         # Written as a correction, so that a prior that has not moved leaves every digit alone.
-        change, mean, root = old.root - new.root, q.mean[0], q.root[0]
-        mean += new.solve(change @ mean + (old.mean - new.mean))
-        return Dense(mean[None], (root + new.solve(change @ root))[None])
+        change = old.root - new.root
+        mean = q.mean + new.whiten(change @ q.mean.T + (old.mean - new.mean)[:, None]).T
+        return Dense(mean, q.root + jax.vmap(new.whiten)(change @ q.root))
 
     def gradient(self, at: Stance) -> tuple[Array, Array]:
         cross = at.excess @ at.curvature + jnp.outer(at.mean, at.slope + at.mean / 2)
@@ -99,7 +101,7 @@ def from_sites(vector: Array, matrix: Array, prior: Inducing) -> Dense:
 def to_sites(q: Dense, prior: Inducing) -> tuple[Array, Array]:
     """The inverse of `from_sites`."""
     identity = linalg.identity_like(prior.root)
-    inverse = Inducing(q.mean[0], q.root[0]).solve(identity)
-    half = prior.solve(inverse.T @ inverse - identity, transposed=True)
-    vector = prior.solve(inverse @ q.mean[0] @ inverse, transposed=True)
-    return vector, linalg.symmetrise(prior.solve(half.T, transposed=True))
+    inverse = solve(q.root[0], identity)
+    half = solve(prior.root, inverse.T @ inverse - identity, transposed=True)
+    vector = solve(prior.root, inverse @ q.mean[0] @ inverse, transposed=True)
+    return vector, linalg.symmetrise(solve(prior.root, half.T, transposed=True))

@@ -14,6 +14,8 @@ from jax import Array
 from scipy.special import ndtri  # type: ignore[import-untyped]
 from scipy.stats import qmc  # type: ignore[import-untyped]
 
+from numpyro_natgrad.gp import chunks
+
 # Gauss-Hermite nodes along each axis, by the number of GP values in a row. The first is GPJax's.
 NODES = {1: 20, 2: 10, 3: 6, 4: 4}
 # More values than that share this many pairs of Sobol points.
@@ -83,7 +85,15 @@ class _Expected(dist.Distribution):
             parts = zip(self.arrays, self.sds, jnp.split(node, ends[:-1]), strict=True)
             return self.likelihood(*(mean + sd * e for mean, sd, e in parts)).log_prob(value)
 
-        return jnp.tensordot(weights, jax.vmap(at)(jnp.asarray(nodes)), 1)
+        if len(nodes) * sum(array.size for array in self.arrays) <= chunks.CHUNK_ENTRIES:
+            return jnp.tensordot(weights, jax.vmap(at)(jnp.asarray(nodes)), 1)
+
+        # One node at a time, and again for the gradient, or memory would be nodes times rows.
+        def add(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + term[0] * jax.checkpoint(at, prevent_cse=False)(term[1]), None
+
+        zero = jnp.zeros(jax.eval_shape(at, nodes[0]).shape)
+        return jax.lax.scan(add, zero, (jnp.asarray(weights), jnp.asarray(nodes)))[0]
 
 
 @functools.cache

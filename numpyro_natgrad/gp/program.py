@@ -108,7 +108,7 @@ def advance(
             q = program.holding.carry(fit.natural.blocks[0], state.prior, estimator.prior)
             fit = _with_q(fit, q)
         fit, loss = iteration.step(fit, estimator, WHOLE)
-        return State(fit, estimator.prior), loss
+        return State(fit, estimator.prior._replace(unwhiten=None)), loss
 
     def is_over(state: State) -> Array:
         progress = state.fit.progress

@@ -10,61 +10,37 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import lineax
-from jax import Array, lax
+from jax import Array
 
 from numpyro_natgrad.geometry import Dense, linalg
+from numpyro_natgrad.gp import triangular
+from numpyro_natgrad.gp.moments import RowMoments, inducing_moments
 
-# The most entries of K(Z, X) that are held at once.
-CHUNK_ENTRIES = 2**21
-# And of the differences z − x.
-STRIP_ELEMENTS = 2**17
+# Beyond so many inducing points, a product with L⁻¹ is quicker than a triangular solve.
+MAX_SOLVED = 64
 
 
 class Inducing(NamedTuple):
     """The prior N(mean, root rootᵀ) of the inducing values."""
 
     mean: Array
-    root: Array
+    root: Array  # L
+    unwhiten: Array | None = None  # L⁻ᵀ, where a gradient by the hyperparameters needs it
 
     @classmethod
     def of(cls, prior: Any, inducing_inputs: Array) -> "Inducing":
         mean, gram = inducing_moments(prior, inducing_inputs)
         return cls(mean, linalg.cholesky(gram))
 
-    def solve(self, right: Array, transposed: bool = False) -> Array:
-        """L⁻¹right or L⁻ᵀright, for a vector or a matrix."""
-        columns = right.reshape(len(right), -1)
-        # Solving for the transpose is nearer LAPACK's own layout, and saves copies.
-        solved = lax.linalg.triangular_solve(
-            self.root, columns.T, left_side=False, lower=True, transpose_a=not transposed
-        )
-        return solved.T.reshape(right.shape)
+    def inverted(self) -> "Inducing":
+        return self._replace(unwhiten=triangular.inverse_transpose(self.root))
 
-
-def inducing_moments(prior: Any, inducing_inputs: Array) -> tuple[Array, Array]:
-    """μ(Z) and K(Z, Z) of a GPJax prior, with its jitter."""
-    gram = prior.kernel.gram(inducing_inputs).as_matrix().astype(float)
-    mean = prior.mean_function(inducing_inputs)[:, 0].astype(float)
-    return mean, gram + prior.jitter * linalg.identity_like(gram)
-
-
-def row_moments(prior: Any, inducing_inputs: Array, inputs: Array) -> tuple[Array, Array, Array]:
-    """μ(X), the diagonal of K(X, X), and K(Z, X). As in GPJax, the diagonal has the jitter too."""
-    return (
-        prior.mean_function(inputs)[:, 0].astype(float),
-        lineax.diagonal(prior.kernel.diagonal(inputs)).astype(float) + prior.jitter,
-        _cross_covariance(prior.kernel, inducing_inputs, inputs).astype(float),
-    )
-
-
-def _cross_covariance(kernel: Any, inducing_inputs: Array, inputs: Array) -> Array:
-    """K(Z, X). On a CPU it is built in strips, whose differences z − x stay in the cache."""
-    count = max(STRIP_ELEMENTS // inputs.size, 1)
-    if count >= len(inducing_inputs) or jax.default_backend() != "cpu":
-        return kernel.cross_covariance(inducing_inputs, inputs)
-    row = jax.checkpoint(lambda z: kernel.cross_covariance(z[None], inputs)[0], prevent_cse=False)
-    return lax.map(row, inducing_inputs, batch_size=count)
+    def whiten(self, right: Array) -> Array:
+        """L⁻¹right. A product with the inverse loses a digit or two, which float64 can spare."""
+        is_quicker = min(right.shape) > MAX_SOLVED
+        if self.unwhiten is None or not is_quicker or right.dtype != jnp.dtype("float64"):
+            return triangular.solve(self.root, right)
+        return triangular.transpose_times(self.unwhiten, right, is_lower=False)
 
 
 class Projection(NamedTuple):
@@ -73,30 +49,31 @@ class Projection(NamedTuple):
     offset: Array  # (n,)
     design: Array  # (m, n)
     residual: Array  # (n,)
+    explained: Array  # (n,), the prior variance of designᵀv
 
     @classmethod
-    def of(cls, inducing: Inducing, mean: Array, variance: Array, cross: Array) -> "Projection":
-        design = inducing.solve(cross)
+    def of(cls, inducing: Inducing, rows: RowMoments) -> "Projection":
+        design = inducing.whiten(rows.cross)
+        explained = (design**2).sum(0)
         # Rounding can take the difference below zero where a row lies on an inducing input.
-        return cls(mean, design, jnp.maximum(variance - (design**2).sum(0), 0))
+        return cls(rows.mean, design, jnp.maximum(rows.variance - explained, 0), explained)
 
     def local(self, q: Dense) -> Array:
         """The design in q's own coordinates, of shape (latents, m, n)."""
-        return jnp.einsum("rij,in->rjn", q.root, self.design)
+        return triangular.transpose_times(q.root, self.design, is_lower=True)
 
     def marginals(self, q: Dense) -> tuple[Array, Array]:
         """The mean and variance of f(X) under q, each of shape (latents, n)."""
         return self.offset + q.mean @ self.design, self.residual + (self.local(q) ** 2).sum(-2)
 
+    def variance_from(self, cross: Array, spread: Array) -> Array:
+        """The same variance from K(Z, X) and L⁻ᵀ(S − I) design, half its gradient by K(Z, X)."""
+        return self.residual + jnp.maximum((cross * spread).sum(-2) + self.explained, 0)
+
     def natural_gradient(self, q: Dense, slopes: Array, curvatures: Array) -> tuple[Array, Array]:
         """The rows' share of g and H, from their expected slopes and curvatures in f."""
         local = self.local(q)
-        return (local @ slopes[..., None])[..., 0], weighted_gram(local, curvatures)
-
-
-def weighted_gram(design: Array, weights: Array) -> Array:
-    """Σ weight_i a_i a_iᵀ over the columns a_i."""
-    return jnp.einsum("...in,...jn->...ij", design * weights[..., None, :], design)
+        return (local @ slopes[..., None])[..., 0], triangular.weighted_gram(local, curvatures)
 
 
 def expected_derivatives(
@@ -118,26 +95,3 @@ def prior_divergence(q: Dense) -> Array:
 def prior_natural_gradient(q: Dense) -> tuple[Array, Array]:
     """The prior's share of g and H."""
     return q.pull(q.mean), q.root.mT @ q.root
-
-
-def chunk_rows(num_inducing: int) -> int:
-    return max(CHUNK_ENTRIES // num_inducing, num_inducing)
-
-
-def sum_over_chunks(fn: Callable[[Any, Array], Any], rows: Any, most: int) -> Any:
-    """Add up `fn(chunk, is_counted)` over equal chunks of at most `most` rows.
-
-    The last chunk overlaps the one before it, since padding would copy the data.
-    """
-    total = len(jax.tree.leaves(rows)[0])
-    count = -(-total // most)
-    size = -(-total // count)
-
-    @jax.jit  # Its shapes and the loop then share one trace.
-    def term(index: Array) -> Any:
-        start = jnp.minimum(index * size, total - size)
-        chunk = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows)
-        return fn(chunk, start + jnp.arange(size) >= index * size)
-
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, 0))
-    return lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zero)

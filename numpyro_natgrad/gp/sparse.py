@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,15 +13,16 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from numpyro_natgrad.geometry import Dense, Diagonal
-from numpyro_natgrad.gp import projection
+from numpyro_natgrad.geometry import Dense, Diagonal, linalg
+from numpyro_natgrad.gp import chunks, tangents
+from numpyro_natgrad.gp.checks import as_rows
 from numpyro_natgrad.gp.guides import InducingGuide
-from numpyro_natgrad.gp.holding import follow_prior
 from numpyro_natgrad.gp.hyperparameters import (
     Hyperparameter,
     find_hyperparameters,
     with_hyperparameters,
 )
+from numpyro_natgrad.gp.moments import inducing_moments, row_moments
 from numpyro_natgrad.gp.observation import Values
 from numpyro_natgrad.gp.projection import Inducing, Projection
 from numpyro_natgrad.reading.terms import GAUSSIAN
@@ -55,7 +57,7 @@ class SparseGP:
         learn_inducing: bool = False,
     ) -> None:
         self.name, self.prior, self.priors = name, prior, dict(priors or {})
-        self.inducing_inputs = _as_rows(inducing_inputs)
+        self.inducing_inputs = as_rows(inducing_inputs)
         if not len(self.inducing_inputs) or not jnp.isfinite(self.inducing_inputs).all():
             raise ValueError(f"The inducing inputs of '{name}' must be finite, and at least one.")
         self._free = find_hyperparameters(prior)
@@ -68,6 +70,7 @@ class SparseGP:
         outputs = () if num_outputs is None else (num_outputs,)
         shape = (*outputs, len(self.inducing_inputs))
         self.guide = InducingGuide(f"{name}.whitened", shape, diagonal, self)
+        self._chunk_rows = max(chunks.most_rows(shape[-1]) // math.prod(outputs), 1)
         self._predict = jax.jit(self._marginals)
 
     def sample(self) -> Callable[[Any], Values]:
@@ -75,8 +78,7 @@ class SparseGP:
 
         Call it once in the model, outside any plate.
         """
-        prior, inputs = self._build({path: self._declare(path) for path in self._free})
-        inducing, site = Inducing.of(prior, inputs), self.guide.site
+        values, site = {path: self._declare(path) for path in self._free}, self.guide.site
         with handlers.trace() as trace:
             v = numpyro.sample(site, dist.Normal().expand(self.guide.shape).to_event())
         if trace[site]["cond_indep_stack"]:
@@ -84,7 +86,7 @@ class SparseGP:
         if (q := trace[site].get(GAUSSIAN)) is not None:
             # The site scores q's mean. This is the rest of the prior's expected log density.
             numpyro.factor(f"{site}_spread", -(q[1] ** 2).sum() / 2)
-        return lambda x: self._values(prior, inputs, inducing, x, jnp.asarray(v), q)
+        return self._function(values, jnp.asarray(v), q, q is not None and bool(self._free))
 
     def predict(self, params: Mapping[str, Any], inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of f at each of the inputs, a chunk of them at a time.
@@ -97,14 +99,8 @@ class SparseGP:
                 f"params has no value for {missing}. For hyperparameters with priors, pass "
                 "params | guide.median(params), or a draw in place of the median."
             )
-        inputs, size = np.asarray(inputs), projection.chunk_rows(math.prod(self.guide.shape))
-        fitted = self._read(params), self.guide.gaussian(params)
-        parts = [
-            jax.device_get(self._predict(*fitted, inputs[start : start + size]))
-            for start in range(0, len(inputs), size)
-        ]
-        mean, variance = (np.concatenate(part) for part in zip(*parts, strict=True))
-        return mean, variance
+        moments = partial(self._predict, self._read(params), self.guide.gaussian(params))
+        return chunks.predict_in_chunks(moments, inputs, self._chunk_rows)
 
     @property
     def is_learnt(self) -> bool:
@@ -121,11 +117,8 @@ class SparseGP:
 
     def carry(self, q: Dense, old: Mapping[str, Any], new: Mapping[str, Any]) -> Dense:
         """q with the same sites under the new parameters."""
-        priors = [Inducing.of(*self._build(self._read(params))) for params in (old, new)]
-        rows = jax.vmap(lambda row: follow_prior(row, *priors))(
-            Dense(q.mean[:, None], q.root[:, None])
-        )
-        return Dense(rows.mean[:, 0], rows.root[:, 0])
+        before, after = (self._build(self._read(params)) for params in (old, new))
+        return tangents.followed(q, Inducing.of(*before), _factored(*after, is_inverted=True))
 
     def _declare(self, path: str) -> Any:
         name, (value, constraint) = f"{self.name}.{path}", self._free[path]
@@ -141,32 +134,41 @@ class SparseGP:
         return prior, values.get(INDUCING_INPUTS, self.inducing_inputs)
 
     def _marginals(self, values: Mapping[str, Any], q: Any, x: Array) -> tuple[Array, Array]:
-        prior, inputs = self._build(values)
-        f = self._values(prior, inputs, Inducing.of(prior, inputs), x, q.mean, q)
+        f = self._function(values, q.mean, q, is_differentiated=False)(x)
         return f.mean, f.variance
 
-    def _values(
-        self, prior: Any, inputs: Array, inducing: Inducing, x: Any, v: Array, q: Any
-    ) -> Values:
-        """f(x) given v, or with q's spread about v."""
-        x = _as_rows(x)
-        if x.shape[1:] != inputs.shape[1:]:
-            raise ValueError(
-                f"The GP '{self.name}' has inducing inputs of shape {inputs.shape}, but was given "
-                f"inputs of shape {x.shape}."
-            )
-        rows = Projection.of(inducing, *projection.row_moments(prior, inputs, x))
-        v = v.reshape(-1, len(inputs))
-        mean, variance = rows.offset + v @ rows.design, jnp.tile(rows.residual, (len(v), 1))
-        if isinstance(q, Dense):
-            variance = rows.marginals(q)[1]
-        elif isinstance(q, Diagonal):
-            variance += q.scale.reshape(v.shape) ** 2 @ rows.design**2
-        shape = (len(x), *self.guide.shape[:-1])
-        return Values(self.name, mean.T.reshape(shape), variance.T.reshape(shape), q is not None)
+    def _function(
+        self, values: Mapping[str, Any], v: Array, q: Any, is_differentiated: bool
+    ) -> Callable[[Any], Values]:
+        """f given v, or with q's spread about v; maybe with quick derivatives by `values`."""
+        prior, inputs = self._build(values)
+        is_quick = is_differentiated and isinstance(q, Dense)
+        factored, v = _factored(prior, inputs, is_quick), v.reshape(-1, len(inputs))
+
+        def moments(x: Array) -> tuple[Array, Array]:
+            rows = row_moments(prior, inputs, x)
+            projection = Projection.of(factored.inducing, rows)
+            if is_quick:
+                mean, variance = tangents.marginals(factored, rows, projection, Dense(v, q.root))
+            elif isinstance(q, Dense):
+                mean, variance = projection.marginals(Dense(v, q.root))
+            else:
+                mean = projection.offset + v @ projection.design
+                variance = jnp.broadcast_to(projection.residual, mean.shape)
+                if isinstance(q, Diagonal):
+                    variance += q.scale.reshape(v.shape) ** 2 @ projection.design**2
+            shape = (len(x), *self.guide.shape[:-1])
+            return mean.T.reshape(shape), variance.T.reshape(shape)
+
+        def f(x: Any) -> Values:
+            x = as_rows(x, inputs, f"The GP '{self.name}'")
+            mean, variance = chunks.map_over_chunks(moments, x, self._chunk_rows)
+            return Values(self.name, mean, variance, q is not None)
+
+        return f
 
 
-def _as_rows(inputs: Any) -> Array:
-    with jax.ensure_compile_time_eval():
-        array = jnp.asarray(inputs, float)
-        return array[:, None] if array.ndim == 1 else array
+def _factored(prior: Any, inducing_inputs: Array, is_inverted: bool) -> tangents.Factored:
+    mean, gram = inducing_moments(prior, inducing_inputs)
+    inducing = Inducing(mean, linalg.cholesky(gram))
+    return tangents.Factored(mean, gram, inducing.inverted() if is_inverted else inducing)

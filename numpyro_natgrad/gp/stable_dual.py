@@ -10,7 +10,8 @@ from jax import Array
 
 from numpyro_natgrad.geometry import Dense
 from numpyro_natgrad.gp.holding import from_sites
-from numpyro_natgrad.gp.projection import Inducing, Projection, prior_divergence, row_moments
+from numpyro_natgrad.gp.moments import row_moments
+from numpyro_natgrad.gp.projection import Inducing, Projection, prior_divergence
 
 
 class StableDualVariationalGaussian(DualVariationalGaussian):
@@ -35,7 +36,7 @@ class StableDualVariationalGaussian(DualVariationalGaussian):
     def marginals(self, inputs: Array) -> tuple[Array, Array]:
         q, prior = self._whitened()
         moments = row_moments(self.model.prior, val(self.inducing_inputs), inputs)
-        mean, variance = Projection.of(prior, *moments).marginals(q)
+        mean, variance = Projection.of(prior, moments).marginals(q)
         return mean[0], variance[0]
 
     def prior_kl(self) -> Array:
