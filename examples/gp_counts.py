@@ -53,7 +53,7 @@ law = guide.median(result.params)["effects"][0]
 print(f"The law changed the rate of deaths by {jnp.expm1(law):.0%}.")
 
 predictive = Predictive(model, guide=guide, params=result.params, num_samples=1000)
-draws = predictive(jax.random.key(1), years, covariates)["deaths"]
+draws = jax.jit(predictive)(jax.random.key(1), years, covariates)["deaths"]
 low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=0)
 year = years[:12]
 mean, variance = season.predict(result.params, year)

@@ -68,7 +68,7 @@ def check_data(model: Any, data: Any) -> None:
 def as_rows(inputs: Any, inducing_inputs: Array | None = None, gp: str = "The GP") -> Array:
     """The inputs as a matrix, which must have the inducing inputs' columns."""
     with jax.ensure_compile_time_eval():
-        rows = jnp.asarray(inputs, float)
+        rows = jnp.asarray(inputs)
         rows = rows[:, None] if rows.ndim == 1 else rows
     if inducing_inputs is not None and rows.shape[1:] != inducing_inputs.shape[1:]:
         raise ValueError(

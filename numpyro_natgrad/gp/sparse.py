@@ -57,7 +57,7 @@ class SparseGP:
         learn_inducing: bool = False,
     ) -> None:
         self.name, self.prior, self.priors = name, prior, dict(priors or {})
-        self.inducing_inputs = as_rows(inducing_inputs)
+        self.inducing_inputs = as_rows(np.asarray(inducing_inputs, float))
         if not len(self.inducing_inputs) or not jnp.isfinite(self.inducing_inputs).all():
             raise ValueError(f"The inducing inputs of '{name}' must be finite, and at least one.")
         self._free = find_hyperparameters(prior)
@@ -161,7 +161,7 @@ class SparseGP:
             return mean.T.reshape(shape), variance.T.reshape(shape)
 
         def f(x: Any) -> Values:
-            x = as_rows(x, inputs, f"The GP '{self.name}'")
+            x = as_rows(x, inputs, f"The GP '{self.name}'").astype(float)
             mean, variance = chunks.map_over_chunks(moments, x, self._chunk_rows)
             return Values(self.name, mean, variance, q is not None)
 
