@@ -1,0 +1,1 @@
+"""`fit_natgrads` and `SparseGP` against GPJax and GPyTorch: python -m benchmarks.gp"""
