@@ -14,7 +14,7 @@ import paramax
 import pytest
 from gp_problems import DUAL, NOISE, PLAIN, WHITENED, X, dataset, frozen, loss_of, negative_elbo
 
-from numpyro_natgrad.gp import chunks, fit_natgrads, moments, program
+from numpyro_natgrad.gp import chunks, fit_natgrads, predict, program, projection, triangular
 from numpyro_natgrad.gp.signatures import signature
 
 WAVE = np.sin(2 * X)
@@ -66,7 +66,8 @@ def test_equals_gpjax(family, case):
 
 def test_equals_gpjax_on_chunked_minibatches_with_a_schedule(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 8 * 20)
-    monkeypatch.setattr(moments, "STRIP_ELEMENTS", 60)
+    monkeypatch.setattr(projection, "MAX_SOLVED", 2)
+    monkeypatch.setattr(triangular, "MAX_WHOLE", 4)
     schedule = optax.linear_schedule(0.01, 0.3, 20)
     call = problem(batch_size=50, natgrad_lr=schedule, key=jax.random.key(3))
     assert_same(fit_natgrads(**call), gpx.fit_natgrads(objective=negative_elbo, **call))
@@ -106,6 +107,18 @@ def test_second_call_compiles_nothing(compilations):
 
 def test_batch_larger_than_the_data_is_the_full_batch():
     assert_same(fit_natgrads(**problem(batch_size=500)), fit_natgrads(**problem()))
+
+
+@pytest.mark.parametrize("family", [WHITENED, DUAL])
+def test_predicts_in_chunks_what_gpjax_does(family, monkeypatch):
+    model = fit_natgrads(**problem(family, "bernoulli" if family is DUAL else "gaussian"))[0]
+    monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 8 * 70)
+    whole = eqx.filter_jit(lambda q: ((f := q.predict(jnp.asarray(X))).mean, f.variance))(model)
+    assert_same(predict(model, X[:, 0]), whole)
+    with pytest.raises(ValueError, match=r"shape \(8, 1\)"):
+        predict(model, np.c_[X, X])
+    with pytest.raises(ValueError, match="at least one row"):
+        predict(model, X[:0])
 
 
 def test_signature_sees_what_a_function_reads():
@@ -162,6 +175,7 @@ def test_memory_does_not_grow_with_the_rows(monkeypatch):
         ({"num_iters": 0}, "num_iters"),
         ({"backoff": 2.0}, "between 0 and 1"),
         ({"train_data": dataset(np.hstack([WAVE, WAVE]))}, r"shape \(200, 2\)"),
+        ({"train_data": dataset(WAVE, np.c_[X, X])}, r"X has shape \(200, 2\)"),
         ({"train_data": dataset(np.where(X[7] == X, np.nan, WAVE))}, "y is not finite in row 7"),
         ({"train_data": dataset(WAVE, np.where(X[9] == X, np.nan, X))}, "X is not finite in row 9"),
         ({"case": "bernoulli", "train_data": dataset(np.sign(-X))}, "Bernoulli.* row 100"),

@@ -14,7 +14,7 @@ from numpyro.infer import Predictive
 from scipy.optimize import minimize
 
 from numpyro_natgrad import NatGradSVI
-from numpyro_natgrad.gp import SparseGP, autoguide, chunks, observe
+from numpyro_natgrad.gp import SparseGP, autoguide, chunks, observe, projection
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_natgrad.ConvergenceWarning")
 
@@ -58,7 +58,10 @@ def posterior(columns, y=Y):
 
 
 @pytest.mark.parametrize(("method", "family"), [("salimbeni", WHITENED), ("dual", DUAL)])
-def test_the_history_is_that_of_gpjax(method, family):
+def test_the_history_is_that_of_gpjax(method, family, monkeypatch):
+    if method == "dual":  # as with many rows and inducing points
+        monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 10 * 70)
+        monkeypatch.setattr(projection, "MAX_SOLVED", 2)
     z = INDUCING[::2, None]
     gp = SparseGP("f", rbf(), z, learn_inducing=True)
     model = model_of(gp, lambda f: dist.Poisson(jnp.exp(f)))
@@ -172,6 +175,19 @@ def test_minibatches_reach_the_optimum():
     full = NatGradSVI(model_of(gp), gp.guide)
     loss = full.evaluate(full.init(KEY, X, Y, init_params=result.params), X, Y)
     assert loss == pytest.approx(-153.016, abs=0.2)
+
+
+def test_memory_grows_by_a_few_numbers_a_row():
+    gp, rows = SparseGP("f", rbf(), INDUCING), 4_000_000
+
+    def model(x, y):
+        observe("y", lambda f: dist.Poisson(jnp.exp(f)), gp.sample()(x), obs=y)
+
+    svi = NatGradSVI(model, gp.guide, optax.adam(0.01))
+    state, many = svi.init(KEY, X[:, 0], COUNTS), jax.ShapeDtypeStruct((rows,), float)
+    compiled = jax.jit(svi.update).lower(state, many, many).compile()
+    # K(Z, X), or the likelihood at its 20 nodes, would add 20 numbers a row for each copy.
+    assert compiled.memory_analysis().temp_size_in_bytes < 30 * 8 * rows
 
 
 def test_a_resumed_fit_is_identical():

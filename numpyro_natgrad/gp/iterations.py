@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_natgrad.core.estimators import Estimate
+from numpyro_natgrad.core.estimators import Estimate, Estimator
 from numpyro_natgrad.core.iteration import Fit, Iteration, Progress
 from numpyro_natgrad.core.natural import Batch
 from numpyro_natgrad.core.proposal import WORSE_NATS, WORSE_NATS_PER_DIM, Proposal
@@ -19,9 +19,9 @@ from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.gp.estimators import BatchLoss, only_block, predicted_gain
 from numpyro_natgrad.trees import all_finite, choose
 
-# The loss has no noise, so rises that recur are a cycle. Each one divides the next one's allowance,
+# The loss has no noise, so rises that recur are a cycle. Each one divides the next one's allowance.
 ALLOWANCE_DECAY = 2.0
-# down to this many nats.
+# A rise of fewer nats than this does not count, so the allowance ends near it.
 LEAST_ALLOWANCE = 1e-5
 # A sum of many terms is good to about this many roundings.
 LOSS_ROUNDINGS = 64
@@ -33,15 +33,14 @@ MAX_SHORTENED = 5
 class AutomaticIteration(Iteration):
     """Records the iterate's loss: the average's would need kernel matrices of its own."""
 
-    stops_early = True
-
-    def fitted(self, fit: Fit) -> tuple[tuple[Block, ...], Any]:
+    def step(
+        self, fit: Fit, estimator: Estimator, batch: Batch, prior: Any = None
+    ) -> tuple[Fit, Array]:
         assert fit.natural is not None
-        return fit.natural.blocks, self.optim.get_params(fit.optim_state)
-
-    def averaged(self, fit: Fit) -> tuple[tuple[Block, ...], Any]:
-        assert fit.natural is not None
-        return fit.natural.average, super().fitted(fit)[1]
+        others = self.optim.get_params(fit.optim_state)
+        # XLA merges this with the step's own estimate, and drops the loss that goes unused.
+        loss = estimator.estimate(batch.take(fit.natural.blocks), others).loss
+        return super().step(fit, estimator, batch, prior)[0], loss
 
 
 class GivenState(NamedTuple):
@@ -68,8 +67,9 @@ class _Outcome(NamedTuple):
 class GivenIteration:
     """Steps of a given size, with nothing to average or to judge.
 
-    The rule's step is checked by the Optax half's own evaluation, so the check is free. Only if
-    it is clearly worse does the default rule's search replace it.
+    The proposals and their search are the core's. But the rule's step is checked by the Optax
+    half's own evaluation, so the check is free, where `Iteration` spends a pass over the batch on
+    it. Only if the step is clearly worse does the default rule's search replace it.
     """
 
     rule: Rule
@@ -83,10 +83,13 @@ class GivenIteration:
         natural = GivenState(blocks, allowance, jnp.array(False))
         return GivenFit(natural, self.optim.init(others), Progress.start())
 
+    def fitted(self, fit: GivenFit) -> tuple[tuple[Block, ...], Any]:
+        return fit.natural.blocks, self.optim.get_params(fit.optim_state)
+
     def step(self, fit: GivenFit, estimator: BatchLoss, batch: Batch) -> tuple[GivenFit, Array]:
         """The fit after one iteration, and the loss before it."""
         state, last = fit.natural, fit.progress
-        q, others = batch.take(state.blocks), self.optim.get_params(fit.optim_state)
+        q, others = batch.take(state.blocks), self.fitted(fit)[1]
         size = jnp.asarray(self.schedule(last.steps), float)
         estimate = estimator.estimate(q, others)
         level = estimate.loss + LOSS_ROUNDINGS * jnp.finfo(size.dtype).eps * jnp.abs(estimate.loss)

@@ -121,13 +121,10 @@ def advance(
 def finish(program: Program, inputs: Inputs, state: State) -> Any:
     """The fitted GPJax model."""
     iteration, rest = program.iteration(inputs), split(inputs.model)[1]
-    if iteration.stops_early:
-        (q,), hypers = iteration.averaged(state.fit)
-    else:
-        (q,), hypers = state.fit.natural.blocks, iteration.optim.get_params(state.fit.optim_state)
+    (q,), hypers = iteration.fitted(state.fit)
     model = combine(hypers, rest)
     prior = inducing_prior(model)
-    if not iteration.stops_early:
+    if not iteration.stops_early:  # an average belongs to its own hyperparameters already
         q = program.holding.carry(q, state.prior, prior)
     return program.family.write(model, q, prior)
 
