@@ -8,7 +8,7 @@ from benchmarks.clock import timed
 from benchmarks.gp import fits
 
 # Inducing points: the batch size, and the steps that are timed.
-SIZES = {64: (256, 600), 256: (1024, 30), 512: (2048, 7)}
+SIZES = {64: (256, 600), 256: (1024, 30), 512: (2048, 14)}
 ROWS = 20_000
 REPEATS = 3
 # The size at which an objective that is not the ELBO is timed.
