@@ -18,13 +18,13 @@ from numpyro_natgrad.core.grouped import Grouped
 from numpyro_natgrad.core.integrated import Integrated
 from numpyro_natgrad.core.natural import Batch
 from numpyro_natgrad.core.staging import staged
-from numpyro_natgrad.geometry import Block, Sites
+from numpyro_natgrad.geometry import Block
 from numpyro_natgrad.geometry.product import Product
 from numpyro_natgrad.reading import Binding, Following
 from numpyro_natgrad.reading.pinning import Pin, layers
 from numpyro_natgrad.reading.priors import Call, prior_energy
 from numpyro_natgrad.reading.terms import Integrate
-from numpyro_natgrad.startup import Inputs, StartError, initial_values
+from numpyro_natgrad.startup import Inputs, initial_values
 from numpyro_natgrad.subsampling import Anchor, Plate, WithRows
 
 # These are expectations over single draws of the guide, which is what the cubature integrates.
@@ -160,7 +160,7 @@ class StepObjective:
             value = self._evaluate(objective.elbo, self.key, context, draws or q.split(draw))[0]
             return value if correction is None else value + correction((draw, context[1]))
 
-        if isinstance(q.blocks[-1], Sites):
+        if objective.binding.is_grouped:
             return self._grouped(q)
         if objective.binding.terms:
             return self._integrated(q, energy)
@@ -225,10 +225,6 @@ class StepObjective:
 
     def _grouped(self, q: Product) -> Grouped:
         objective = self.objective
-        if type(objective.loss) not in EXPECTATIONS:
-            raise StartError(
-                f"AutoHierarchicalNormal needs an ordinary ELBO, not {type(objective.loss).__name__}."
-            )
 
         def energy(draws: tuple[Array, Array], context: tuple[Any, Any]) -> Array:
             return self._evaluate(objective.loss, self.key, context, draws)[0]
@@ -245,7 +241,7 @@ class StepObjective:
             jax.random.fold_in(self.key, 0),
             partial(differentiate, forward=objective.forward),
         )
-        return Grouped.draw(key, q, *(jax.jit(f, inline=True) for f in (energy, conditional)), grad)
+        return Grouped.draw(key, q, jax.jit(energy), jax.jit(conditional), grad)
 
     def _is_current(self, others: Any) -> bool:
         return all(map(operator.is_, jax.tree.leaves(others), jax.tree.leaves(self.others)))

@@ -147,6 +147,7 @@ class Program:
             self.iteration.natural.is_automatic
             and len(self.plates) == 1
             and not any(self.binding.local)
+            and not self.binding.is_grouped  # its energy changes with the sites
             and type(self.settings.loss) in EXPECTATIONS
             and not self._has_other_randomness(params, inputs)
         )
@@ -159,8 +160,9 @@ class Program:
         loss = self.settings.loss
         if not getattr(loss, "sum_sites", True):
             raise StartError("The loss must be one number: leave out sum_sites=False.")
-        if self.binding.terms and type(loss) not in EXPECTATIONS:
-            raise StartError(f"A SparseGP needs an ordinary ELBO, not {type(loss).__name__}.")
+        if (self.binding.terms or self.binding.is_grouped) and type(loss) not in EXPECTATIONS:
+            what = "A SparseGP" if self.binding.terms else "AutoHierarchicalNormal"
+            raise StartError(f"{what} needs an ordinary ELBO, not {type(loss).__name__}.")
         keeps_state = type(loss).loss_with_mutable_state is not ELBO.loss_with_mutable_state
         if mutable is not None and not (keeps_state and loss.num_particles == 1):
             raise StartError(

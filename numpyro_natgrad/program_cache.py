@@ -7,8 +7,10 @@ from typing import Any
 import jax
 from jax import Array
 
+from numpyro_natgrad.grouped import AutoHierarchicalNormal
 from numpyro_natgrad.program import Program, Settings
 from numpyro_natgrad.startup import Inputs, captured, set_up_guide
+from numpyro_natgrad.startup.captures import reachable
 
 MAX_PROGRAMS = 16
 
@@ -17,14 +19,23 @@ class ProgramCache:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._programs: dict[Hashable, Program | None] = {}  # None where building one failed
+        self._grouped: list[AutoHierarchicalNormal] = []
 
     def get(
         self, rng_key: Array, args: tuple, kwargs: dict[str, Any], init_params: Mapping | None
     ) -> tuple[Program, Inputs]:
         """The program for these data, and the data in the form that it takes."""
-        model, guide = self._settings.model, self._settings.guide
         if not self._programs:
+            guide = self._settings.guide
             set_up_guide(guide, rng_key, args, kwargs, init_params)
+            self._grouped = [g for g in reachable(guide) if isinstance(g, AutoHierarchicalNormal)]
+        program, inputs = self._find(args, kwargs)
+        for grouped in self._grouped:
+            grouped.note_data(inputs)
+        return program, inputs
+
+    def _find(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Program, Inputs]:
+        model, guide = self._settings.model, self._settings.guide
         surroundings = captured(model), captured(guide), jax.config.jax_enable_x64
         # Traced data share one program. A model that needs concrete data gets one for each data
         # set, and so does one that might call pandas' or a list's own methods.

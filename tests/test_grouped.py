@@ -206,7 +206,7 @@ def test_subsampled_groups_reach_the_full_fit():
 
 
 def test_subsampled_rows():
-    group, x, level, y = map(jnp.asarray, linear_data(rows=600))
+    group, _, level, y = map(jnp.asarray, linear_data(rows=600))
 
     def model(batch):
         mu = sample("mu", dist.Normal(0, 200))

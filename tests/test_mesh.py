@@ -18,7 +18,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
-from numpyro_natgrad import NatGradSVI, sharding
+from numpyro_natgrad import AutoHierarchicalNormal, NatGradSVI, sharding
 
 ROOT = Path(__file__).parent.parent
 ROWS, DEVICES = 2000, 4
@@ -38,6 +38,12 @@ def logistic(x, y, batch=None):
 def one_column(x, y):
     w = numpyro.sample("w", dist.Normal())
     numpyro.sample("y", dist.Bernoulli(logits=w * x), obs=y)
+
+
+def grouped(group, y):
+    with numpyro.plate("groups", 5):
+        effects = numpyro.sample("effects", dist.Normal(numpyro.sample("mean", dist.Normal())))
+    numpyro.sample("y", dist.Normal(effects[group]), obs=y)
 
 
 def sparse_gp():
@@ -67,9 +73,13 @@ PROBLEMS = {
     "sharded": (lambda: with_guide(partial(logistic, batch=100)), (X, Y)),
     "pandas": (lambda: with_guide(one_column, AutoNormal), (pd.Series(X[1:, 0]), pd.Series(Y[1:]))),
     "closed over": (lambda: with_guide(partial(logistic, *UNEVEN)), ()),
+    "grouped": (
+        lambda: with_guide(grouped, AutoHierarchicalNormal),
+        (np.arange(ROWS) % 5, X[:, 0]),
+    ),
     "gp": (sparse_gp, (X[1:, :1], Y[1:])),
 }
-IN_ONE_PROCESS, IN_TWO_PROCESSES = ["pandas", "closed over", "gp"], ["uneven", "sharded"]
+IN_ONE_PROCESS, IN_TWO_PROCESSES = ["pandas", "closed over", "gp"], ["uneven", "sharded", "grouped"]
 
 
 def fit(name, mesh=None, data=None):

@@ -83,7 +83,7 @@ class Control(NamedTuple):
     @classmethod
     def start(cls, zero: Tangent, max_size: float) -> "Control":
         one, nothing = jnp.ones(()), jnp.zeros(())
-        return cls(max_size * one, nothing, one, zero, zero, *[nothing] * 5, one)
+        return cls._make([max_size * one, nothing, one, zero, zero, *[nothing] * 5, one])
 
     @property
     def weight(self) -> Array:

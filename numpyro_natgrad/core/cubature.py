@@ -53,10 +53,14 @@ def count_directions(dim: int, width: int, step_size: float = 1.0) -> int:
     return min(dim, max(MIN_DIRECTIONS, wanted))
 
 
+def standard_normal(key: Array, shape: tuple[int, ...]) -> Array:
+    # Without the barrier, XLA compiles the long inverse error function into each use.
+    return jax.lax.optimization_barrier(jax.random.normal(key, shape))
+
+
 def draw_probes(key: Array, dim: int, count: int) -> Probes:
     frames, size = (count // dim, dim) if count >= dim else (1, count)
-    # Without the barrier, XLA compiles the long inverse error function into each use.
-    normal = jax.lax.optimization_barrier(jax.random.normal(key, (frames, size, dim + 2)))
+    normal = standard_normal(key, (frames, size, dim + 2))
     # A normal vector's length is independent of its direction, so one draw gives both.
     radii = jnp.linalg.norm(normal, axis=-1).reshape(-1)
     directions = jnp.linalg.qr(normal[..., :dim].mT)[0].mT.reshape(-1, dim)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,8 +74,8 @@ def pull_back(q: Product, gradient: tuple[Any, ...]) -> tuple[Array, tuple[Any, 
     """The slope and curvatures of a loss whose gradient by q's fields is given."""
     shares = q.split(jnp.broadcast_to(per_unit_weight(q), (q.dim,)))
     slope = q.pull(q.join([part.mean for part in gradient])) * per_unit_weight(q)
-    curvatures = []
-    for block, part, share in zip(q.blocks, gradient, shares, strict=True):
+    curvatures, blocks = [], cast(Any, q.blocks)  # never a grouped guide's
+    for block, part, share in zip(blocks, gradient, shares, strict=True):
         row_share = share.reshape(len(share), -1)[:, 0]
         part = jax.tree.map(lambda x, share=row_share: (x.T * share).T, part)
         curvatures.append(block.curvature_from(part))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_natgrad.core.batching import footprint, map_in_chunks
-from numpyro_natgrad.core.cubature import MIN_DIRECTIONS, Probes, draw_probes
+from numpyro_natgrad.core.cubature import MIN_DIRECTIONS, Probes, draw_probes, standard_normal
 from numpyro_natgrad.core.estimators import SEARCH_DIRECTIONS, Estimate, few_of
 from numpyro_natgrad.geometry import Dense, Sites, linalg, small
 from numpyro_natgrad.geometry.product import Product, by_row
@@ -65,7 +65,7 @@ class Grouped:
         dim, sites = q.blocks[0].width, q.blocks[1]
         least = max(MIN_DIRECTIONS // 2, DRAWS_PER_WIDTH * sites.width)
         count, keys = dim * math.ceil(least / dim), jax.random.split(key)
-        noise = jax.random.normal(keys[0], (1 + count, *sites.mean.shape))
+        noise = standard_normal(keys[0], (1 + count, *sites.mean.shape))
         return cls(energy, conditional, draw_probes(keys[1], dim, count), noise, grad)
 
     def estimate(self, q: Product, others: Any) -> Estimate:

@@ -33,8 +33,8 @@ def search(
     clamp: Array,
     may_stretch: Array,
     is_skipped: Array,
-    factor: float,
-    min_share: Array | float,
+    factor: float = 0.5,
+    min_share: Array | float = 0.5**MAX_HALVINGS,
     reach: Array | None = None,
 ) -> Search:
     """Try `propose(share, clamp)` until its loss is under `worst_loss`, then stretch it.

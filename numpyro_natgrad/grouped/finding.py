@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,10 +11,10 @@ from jax import Array
 from numpyro import handlers, validation_enabled
 from numpyro.infer.util import log_density
 
-from numpyro_natgrad.core.estimators import differentiate
 from numpyro_natgrad.grouped.layout import Layout, Shape
 from numpyro_natgrad.grouped.priors import AtPoints, residuals
 from numpyro_natgrad.startup.site_checks import StartError, Trace
+from numpyro_natgrad.startup.tracers import compiled
 
 # The trials start this near zero, so that no link overflows on unscaled data, and move this far.
 TRIAL_START = 1e-3
@@ -31,7 +32,6 @@ class Trials:
         self._rng = np.random.default_rng(0)
         self._start = {n: TRIAL_START * self._rng.standard_normal(s) for n, s in shapes.items()}
 
-        @jax.jit
         @validation_enabled(False)
         def evaluate(points: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
             def run(points: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
@@ -40,9 +40,13 @@ class Trials:
                     value = log_density(handlers.seed(placed, 0), (), {}, {})[0]
                 return value, residuals(placed.priors, points)
 
-            return differentiate(lambda x: run(x)[0], forward)(points)[1], run(points)[1]
+            return (jax.jacfwd if forward else jax.grad)(run, has_aux=True)(points)
 
         self._evaluate = evaluate
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return compiled(self._evaluate, self._start)
 
     def dependent_site(self, layout: Layout) -> str | None:
         """A site whose gradient in one group changes when other groups move."""
@@ -75,7 +79,7 @@ class Trials:
     def _at(self, move: Mapping[str, np.ndarray]) -> Any:
         points = {name: start + move.get(name, 0) for name, start in self._start.items()}
         with jax.core.eval_context():  # The guide's set-up may itself be traced.
-            return jax.device_get(self._evaluate(points))
+            return jax.device_get(self._compiled(points))
 
 
 def _agree(left: np.ndarray, right: np.ndarray, like: np.ndarray | None = None) -> bool:
@@ -116,7 +120,7 @@ def choose_layout(
         if len(set(counts.values())) > 1:
             raise StartError(f"These sites have different numbers of groups: {counts}.")
         if not subsampled:
-            return Layout(shapes, axes, *set(counts.values()))
+            return Layout(shapes, axes, max(counts.values()))
         if axes != plates[subsampled[0]]:
             raise StartError(
                 f"The plate {subsampled[0]!r} subsamples latent sites, so it must be the groups."

@@ -23,6 +23,7 @@ from numpyro_natgrad.grouped.finding import Trials, choose_layout
 from numpyro_natgrad.grouped.priors import Prior, bijection_of, read_priors
 from numpyro_natgrad.grouped.quantiles import marginal_quantiles
 from numpyro_natgrad.reading.groups import GROUPS, Conditional, Groups
+from numpyro_natgrad.startup import Inputs
 from numpyro_natgrad.startup.explain import AllRows
 from numpyro_natgrad.startup.site_checks import is_latent
 
@@ -48,6 +49,8 @@ class AutoHierarchicalNormal(AutoGuide):
     The other arguments are those of NumPyro's `AutoGuide`.
     """
 
+    prototype_trace: Any
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -63,6 +66,7 @@ class AutoHierarchicalNormal(AutoGuide):
             raise ValueError(f"init_scale must be positive; got {init_scale}.")
         self._named = [groups] if isinstance(groups, str) else groups
         self._init_scale = init_scale
+        self._data: Inputs | None = None
         super().__init__(
             model,
             prefix=prefix,
@@ -166,13 +170,16 @@ class AutoHierarchicalNormal(AutoGuide):
             found = jax.jit(find)(dict(params))
         return jax.tree.map(lambda x: x.reshape(*levels.shape, *x.shape[1:]), found)
 
-    def note_data(self, args: tuple, kwargs: dict[str, Any]) -> None:
+    def note_data(self, inputs: Inputs) -> None:
         """Make these the model's arguments for the methods that are given none."""
-        if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((args, kwargs))):
-            self._data = args, kwargs
+        if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(inputs)):
+            self._data = inputs
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        return (args, kwargs) if args or kwargs else self._data
+        if args or kwargs or self._data is None:
+            return args, kwargs
+        inputs = jax.tree.map(jnp.asarray, self._data)
+        return inputs.args, inputs.kwargs
 
     def _name(self, suffix: str) -> str:
         return f"{self.prefix}_{suffix}"
@@ -184,15 +191,15 @@ class AutoHierarchicalNormal(AutoGuide):
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
         trace, model = self.prototype_trace, partial(self.model, *args, **kwargs)
-        self._data: tuple[tuple, dict[str, Any]] = (), {}
-        self.note_data(args, kwargs)
+        inputs = Inputs.constant(args, kwargs)
+        self.note_data(inputs)
         priors = {name: site["fn"] for name, site in trace.items() if is_latent(site)}
         start = {
             name: bijection_of(fn).inv(biject_to(fn.support)(self._init_locs[name]))
             for name, fn in priors.items()
         }
         shapes = {name: jnp.shape(point) for name, point in start.items()}
-        is_traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((args, kwargs)))
+        is_traced = bool(jax.tree.leaves(inputs))
         trials = None if is_traced else Trials(model, shapes, self._forward_mode_differentiation)
         try:
             layout = self._layout = choose_layout(trace, shapes, self._named, trials)

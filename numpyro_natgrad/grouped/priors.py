@@ -62,7 +62,7 @@ class AtPoints(Messenger):
         self.priors: dict[str, Prior] = {}
 
     def process_message(self, msg: Message) -> None:
-        name = msg["name"] if msg["type"] in ("plate", "sample") else None
+        name = msg.get("name", "")
         if msg["type"] == "plate" and name in self.rows:
             msg["args"], msg["value"] = (msg["args"][0], len(self.rows[name])), self.rows[name]
         elif msg["type"] == "sample" and name in self.points:

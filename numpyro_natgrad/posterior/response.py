@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_natgrad.geometry import Sites
 from numpyro_natgrad.posterior.chunks import chunks, gather
 from numpyro_natgrad.posterior.fitted import Fitted
 
@@ -44,7 +43,7 @@ def response_root(fitted: Fitted) -> np.ndarray:
 
 def response_precision(fitted: Fitted) -> np.ndarray:
     dim = fitted.gaussian_shape.dim
-    if any(isinstance(block, Sites) for block in fitted.gaussian_shape.blocks):
+    if fitted.program.binding.is_grouped:
         raise NoResponse("AutoHierarchicalNormal leaves no correlation for linear response to add.")
     if not 0 < dim <= MAX_DIM:
         raise NoResponse(

@@ -13,6 +13,7 @@ from numpyro import handlers, validation_enabled
 
 from numpyro_natgrad.geometry import Block, Sites
 from numpyro_natgrad.reading.forms import Form
+from numpyro_natgrad.reading.groups import SitesForm
 from numpyro_natgrad.reading.pinning import Pin, row_weights
 from numpyro_natgrad.reading.terms import Term
 
@@ -86,6 +87,11 @@ class Binding:
     def local(self) -> tuple[bool, ...]:
         """Whether each block is subsampled."""
         return tuple(bool(group[0].plates) for group in self.groups)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the blocks are a grouped guide's globals and sites."""
+        return any(isinstance(group[0].form, SitesForm) for group in self.groups)
 
     @property
     def terms(self) -> dict[int, tuple[str, Term]]:

@@ -104,8 +104,12 @@ def _set_up(
     try:
         for attempt in (untouched, as_arrays) if pending else ():
             try:
+                concrete = jax.tree.map(jnp.asarray, attempt)
                 with _undone_on_failure(pending):
-                    if run_compiled(set_up_and_check, pending, attempt) or data_are_traced:
+                    if (
+                        run_compiled(partial(set_up_and_check, concrete), pending)
+                        or data_are_traced
+                    ):
                         return
                     inputs = attempt
                     raise _NoValidStart("Cannot find valid initial parameters.")

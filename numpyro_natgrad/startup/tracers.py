@@ -16,24 +16,28 @@ from numpyro_natgrad.startup.captures import SCALARS
 _OPAQUE = (*SCALARS, np.ndarray, jax.Array, ModuleType, type)
 
 
-def run_compiled(fn: Callable[..., Any], holders: Any, *args: Any) -> Any:
-    """Return `jit(fn)(*args)`, and give each tracer that `fn` leaves in `holders` its value."""
+def compiled(fn: Callable[..., Any], *like: Any) -> Callable[..., Any]:
+    """`jit(fn)` for a few calls on arguments like these. It is traced at once."""
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)(*like)
+    # Data that `fn` closes over go in as arguments: as constants they are slow to compile.
+    run = partial(Jitted(partial(eval_jaxpr, program.jaxpr), RUN_ONCE), program.consts)
+    return lambda *args: jax.tree.unflatten(jax.tree.structure(shapes), run(*jax.tree.leaves(args)))
+
+
+def run_compiled(fn: Callable[[], Any], holders: Any) -> Any:
+    """Return `jit(fn)()`, and give each tracer that `fn` leaves in `holders` its value."""
     left: list[Tracer] = []
 
     def note(tracer: Tracer) -> Tracer:
         left.append(tracer)
         return tracer
 
-    def traced(*args: Any) -> Any:
-        result = fn(*args)
+    def traced() -> Any:
+        result = fn()
         _replace_tracers(holders, note, {})
         return result, left
 
-    program, shapes = jax.make_jaxpr(traced, return_shape=True)(*args)
-    # Data that `fn` closes over go in as arguments: as constants they are slow to compile.
-    run = Jitted(partial(eval_jaxpr, program.jaxpr), RUN_ONCE)
-    outputs = run(program.consts, *jax.tree.leaves(args))
-    result, values = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    result, values = compiled(traced)()
     value_of = dict(zip(map(id, left), values, strict=True))
     _replace_tracers(holders, lambda tracer: value_of[id(tracer)], {})
     return result
