@@ -21,7 +21,7 @@ def predict(model: Any, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
     :param model: a variational family, such as `fit_natgrads` returns.
     :param inputs: of shape (n, d), or (n,) if d is 1.
     """
-    family_of(model)
+    family_of(model)  # refuses any other model
     most = chunks.most_rows(model.num_inducing)
     return chunks.predict_in_chunks(partial(_marginals, model), inputs, most)
 
