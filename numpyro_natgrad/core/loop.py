@@ -19,9 +19,10 @@ State = TypeVar("State")
 CAPACITY = 1024
 # The host takes over about this often, to draw the progress bar and to notice an interrupt.
 SECONDS_PER_CALL = 0.2
-# Processes that share a fit must make the same calls, and their clocks differ. So they take this
-# many steps in each, which is enough to make the host's turn negligible.
-SHARED_STEPS_PER_CALL = 16
+# Each call maps its working memory afresh, which can cost half of a large step. So a call takes
+# at least this many steps, as long as they fit in these seconds.
+LEAST_STEPS_PER_CALL = 32
+MOST_SECONDS_PER_CALL = 2.0
 # A history holds each of the first steps, then as many for each factor of e in the step count.
 HISTORY_DENSITY = 64
 # Rows of (step, loss, step size, gap), where step 0 marks a free row. It lasts 3 million steps.
@@ -88,9 +89,11 @@ def run_steps(
             losses = np.empty(num_steps, latest.dtype) if losses is None else losses
             losses[done : done + steps] = latest[:steps]
             taken = int(progress.steps - before)
-            affordable = int(taken * SECONDS_PER_CALL / (time.perf_counter() - started))
-            if not found.is_fully_addressable:
-                affordable = SHARED_STEPS_PER_CALL
+            rate = taken / (time.perf_counter() - started)
+            least = min(LEAST_STEPS_PER_CALL, rate * MOST_SECONDS_PER_CALL)
+            affordable = int(max(rate * SECONDS_PER_CALL, least))
+            if not found.is_fully_addressable:  # Processes must agree, and their clocks differ.
+                affordable = LEAST_STEPS_PER_CALL
             done, pace.steps = done + taken, min(max(affordable, 1), CAPACITY)
             bar.show(done, latest[-1], progress)
             if stops_early and (progress.is_converged or progress.is_hopeless):
