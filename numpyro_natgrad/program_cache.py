@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from numpyro_natgrad.grouped import AutoHierarchicalNormal
@@ -26,15 +27,7 @@ class ProgramCache:
     ) -> tuple[Program, Inputs]:
         """The program for these data, and the data in the form that it takes."""
         if not self._programs:
-            guide = self._settings.guide
-            set_up_guide(guide, rng_key, args, kwargs, init_params)
-            self._grouped = [g for g in reachable(guide) if isinstance(g, AutoHierarchicalNormal)]
-        program, inputs = self._find(args, kwargs)
-        for grouped in self._grouped:
-            grouped.note_data(inputs)
-        return program, inputs
-
-    def _find(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Program, Inputs]:
+            self._set_up(rng_key, args, kwargs, init_params)
         model, guide = self._settings.model, self._settings.guide
         surroundings = captured(model), captured(guide), jax.config.jax_enable_x64
         # Traced data share one program. A model that needs concrete data gets one for each data
@@ -54,6 +47,26 @@ class ProgramCache:
         program = self._programs.get(key) or Program(self._settings, inputs)
         self._store(key, program)
         return program, inputs
+
+    def note_data(self, inputs: Inputs) -> None:
+        """Tell any guide that runs the model which data are being fitted."""
+        for guide in self._grouped:
+            guide.note_data(inputs)
+
+    def _set_up(
+        self, rng_key: Array, args: tuple, kwargs: dict[str, Any], init_params: Mapping | None
+    ) -> None:
+        guide = self._settings.guide
+        self._grouped = [g for g in reachable(guide) if isinstance(g, AutoHierarchicalNormal)]
+        # Ones stand in for traced data, which hides how integers tie rows to groups.
+        hidden = jax.tree.leaves(Inputs.constant(args, kwargs))
+        misled = [g for g in self._grouped if hidden and g.prototype_trace is None]
+        if any(jax.dtypes.issubdtype(leaf.dtype, np.integer) for leaf in hidden):
+            for part in misled:
+                part.refuse_unseen_groups()
+        set_up_guide(guide, rng_key, args, kwargs, init_params)
+        for part in misled:
+            part.note_data(None)
 
     def _store(self, key: Hashable, program: Program | None) -> None:
         self._programs[key] = program

@@ -118,6 +118,16 @@ def local(tree: Tree, mesh: Mesh | None) -> Tree:
     return jax.tree.map(lambda x: _on_bits(fetch, x) if _is_spread(x) else x, tree)
 
 
+def shares(array: Any) -> int:
+    """Inside `jit`, the number of devices that `array` may be spread over."""
+    return max(jax.typeof(array).sharding.mesh.size, 1)
+
+
+def by_share(array: Array, count: int) -> Array:
+    """`array` with a new first axis of `count` devices, each with its own rows, padded."""
+    return _padded(array, -len(array) % count, jnp).reshape(count, -1, *array.shape[1:])
+
+
 def over_draws(mesh: Mesh) -> Callable[[Array], Array]:
     """The identity, which under `vmap` spreads the mapped axis over the mesh."""
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))

@@ -106,6 +106,7 @@ class NatGradSVI:
     ) -> NatGradState:
         """The initial state. `init_params` are constrained values that replace the defaults."""
         program, inputs = self._prepare(rng_key, args, kwargs, init_params)
+        self._programs.note_data(inputs)
         data = sharding.split_rows(inputs, self.mesh)
         state = self._start(program, rng_key, data, init_params)
         is_finite = program.is_finite_at_mean(state, data)
@@ -132,6 +133,7 @@ class NatGradSVI:
         [0, 1] raises; under `jit` it leaves them too, gives a NaN loss and shows in `report`.
         """
         program, inputs = self._prepare_for(svi_state, args, kwargs)
+        self._programs.note_data(inputs)
         state, loss = program.update(
             *self._laid_out(svi_state, inputs), forward_mode_differentiation
         )
@@ -176,6 +178,7 @@ class NatGradSVI:
             program, inputs = self._prepare_for(init_state, args, kwargs)
             start, data = self._laid_out(init_state, inputs)
             start = program.resumed(start, start.fit.progress.is_converged)
+        self._programs.note_data(inputs)
         if callable(self.natgrad_lr) and not isinstance(start.fit.progress.steps, Tracer):
             check_schedule(self.natgrad_lr, int(start.fit.progress.steps), num_steps)
 

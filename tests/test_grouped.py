@@ -1,5 +1,7 @@
 """AutoHierarchicalNormal, against closed forms, quadrature and NumPyro's own estimates."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import numpyro.distributions as dist
 import optax
 import pytest
 from numpyro import handlers, plate, sample
+from numpyro.contrib.control_flow import scan
 from numpyro.distributions import transforms
 from numpyro.infer import SVI, Predictive, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
 from scipy import stats
@@ -131,7 +134,9 @@ def test_a_linear_model_is_exact_and_new_data_are_used():
     other = (*data[:2], 30 * data[2][::-1], data[3])
     result = svi.run(KEY, 2000, *other, progress_bar=False)
     assert result.losses[-1] == pytest.approx(-linear_evidence(*other), abs=0.02)
-    given, remembered = svi.guide.median(result.params, *other), svi.guide.median(result.params)
+    svi.evaluate(result.state, *data)
+    copy = pickle.loads(pickle.dumps(svi.guide))
+    given, remembered = svi.guide.median(result.params, *other), copy.median(result.params)
     np.testing.assert_allclose(remembered["intercept"], given["intercept"])
     np.testing.assert_allclose(given["intercept"], result.params["auto_group_loc"][:, 0], atol=0.01)
 
@@ -272,6 +277,46 @@ def test_coefficients_in_a_plate_are_not_groups_whatever_the_datas_type():
     svi, result = fit(model, x, 3 + 0.5 * x)
     assert svi.guide.group_sites == ()
     assert svi.guide.median(result.params)["beta"][1] == pytest.approx(0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize("offset", [2e4, 1e9])
+def test_large_data_do_not_hide_a_dependence_in_float32(offset):
+    x = np.random.default_rng(0).standard_normal((20, 3)).astype(np.float32)
+
+    def model():
+        with plate("columns", 3):
+            beta = sample("beta", dist.Normal(0, offset))
+        sample("y", dist.Normal(jnp.dot(x, beta), offset), obs=jnp.full(20, offset))
+
+    with jax.enable_x64(False):
+        assert set_up(model).group_sites == ()
+
+
+def test_a_flat_prior_a_scan_and_the_guides_own_plates():
+    y = jnp.linspace(-30, 30, 6)
+
+    def model():
+        def drift(state, _):
+            return sample("walk", dist.Normal(state)), None
+
+        end, _ = scan(drift, 0.0, None, length=2)
+        with plate("groups", 6) as rows:
+            sample("u", dist.Normal(end))
+            sample("y", dist.Normal(sample("v", dist.Normal().mask(False)), 10), obs=y[rows])
+
+    guide = AutoHierarchicalNormal(model, create_plates=lambda: plate("groups", 6, 3))
+    _, result = fit(model, guide=guide)
+    assert Predictive(guide, params=result.params, num_samples=1)(KEY)["u"].shape == (1, 3)
+    assert result.losses[-1] == pytest.approx(0, abs=0.05)  # the evidence is 1
+    np.testing.assert_allclose(result.params["auto_group_precision"][:, 0, 0], 0, atol=0.02)
+    np.testing.assert_allclose(result.params["auto_group_precision"][:, 1, 1], 0.01, rtol=0.02)
+
+
+def test_groups_are_not_guessed_from_hidden_data():
+    group, *rest = linear_data()
+    svi = NatGradSVI(intercept_and_slope, AutoHierarchicalNormal(intercept_and_slope))
+    with pytest.raises(ValueError, match="which jit and vmap hide"):
+        jax.vmap(lambda group: svi.init(KEY, group, *rest))(group[None])
 
 
 def test_other_losses_are_refused():

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -118,9 +119,28 @@ def observe_fit(name, mesh):
     return jax.device_get(found)
 
 
+def fit_gpjax(mesh=None):
+    """In several chunks, with the hyperparameters learnt."""
+    import gpjax as gpx
+    import optax
+
+    from numpyro_natgrad import gp
+
+    prior = gpx.gps.Prior(kernel=gpx.kernels.RBF(), mean_function=gpx.mean_functions.Zero())
+    inducing = jax.numpy.linspace(-2, 2, 5)[:, None]
+    family = gpx.variational_families.VariationalGaussian
+    model = family(prior * gpx.likelihoods.Bernoulli(), inducing)
+    data = gpx.Dataset(X[1:, :1], Y[1:, None].astype(float))
+    with mock.patch.object(gp.chunks, "CHUNK_ENTRIES", 1000):
+        options = {"optim": optax.adam(0.01), "num_iters": 5, "verbose": False, "mesh": mesh}
+        model, history = gp.fit_natgrads(model=model, train_data=data, **options)
+    return jax.device_get((jax.tree.leaves(model), history))
+
+
 def main(output, address=None, rank=None):
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_disable_most_optimizations", True)
+    # Unoptimised, a program that spans processes can stall in XLA's collectives.
+    jax.config.update("jax_disable_most_optimizations", not address)
     jax.config.update("jax_num_cpu_devices", DEVICES // 2 if address else DEVICES)
     if address:
         jax.distributed.initialize(
@@ -135,6 +155,7 @@ def main(output, address=None, rank=None):
     for name in IN_TWO_PROCESSES if address else IN_ONE_PROCESS:
         with jax.set_mesh(explicit if name == "sharded" else None):
             found[name] = observe_fit(name, plain if name == "uneven" else explicit)
+    found["gpjax"] = fit_gpjax(plain if address else explicit)
     Path(output).write_bytes(pickle.dumps(found))
 
 
@@ -146,7 +167,7 @@ def run_processes(folder, *arguments):
         for file, more in zip(files, arguments, strict=True)
     ]
     try:
-        assert [process.wait(600) for process in processes] == [0] * len(processes)
+        assert [process.wait(300) for process in processes] == [0] * len(processes)
     finally:
         for process in processes:
             process.kill()
@@ -162,18 +183,25 @@ def check(name, found):
         for key, value in result.params.items():
             np.testing.assert_allclose(params[key], value, atol=1e-9)
         assert each[name]["shares"] == [ROWS // DEVICES] * len(PROBLEMS[name][1])
-        # No exchange is as large as a column, but for the GP's solve, which XLA cannot split.
+        # No exchange is as large as a column.
         largest = max(size for _, size, _ in each[name]["exchanges"])
-        assert name == "gp" or largest < ROWS * 8
+        assert largest < ROWS * 8
         if name == "uneven":
             np.testing.assert_allclose(each[name]["own loop"], result.losses[:2], rtol=1e-10)
             np.testing.assert_allclose(each[name]["median"]["w"], params["auto_loc"])
+
+
+def check_gpjax(found):
+    expected = fit_gpjax()
+    for each in found:
+        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-9), each["gpjax"], expected)
 
 
 def test_four_devices(tmp_path):
     [found] = run_processes(tmp_path, [])
     for name in IN_ONE_PROCESS:
         check(name, [found])
+    check_gpjax([found])
     # Of a step's 37 draws, a device takes 10 to all the rows.
     program = found["closed over"]["program"]
     assert f"[10,{ROWS - 3}]" in program and f"[37,{ROWS - 3}]" not in program
@@ -185,6 +213,7 @@ def test_two_processes(tmp_path):
     found = run_processes(tmp_path, [address, "0"], [address, "1"])
     for name in IN_TWO_PROCESSES:
         check(name, found)
+    check_gpjax(found)
     first, second = (each["sharded"] for each in found)
     assert np.isfinite(first["pareto k"]) and first["pareto k"] == second["pareto k"]
     np.testing.assert_array_equal(first["observed"], Y)

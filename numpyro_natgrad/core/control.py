@@ -148,7 +148,8 @@ def observe(
     is_relapse = restarts & (control.count > 2)
     count = jnp.where(restarts, 1, control.count + 1)
     most = SPIKE * jnp.sqrt(count) * usual
-    trim = jnp.where((count > FIRST_TRIMMED) & (gain > most), jnp.sqrt(most / gain), 1)
+    is_spike = (count > FIRST_TRIMMED) & (gain > most) & (usual > negligible)
+    trim = jnp.where(is_spike, jnp.sqrt(most / gain), 1)
     tangent, gain = jax.tree.map(lambda x: trim * x, tangent), trim**2 * gain
     weight = average_weight(count)
     noise_share = (1 - weight) ** 2 * control.noise_share + weight**2

@@ -153,7 +153,7 @@ class NaturalStep:
         q, is_finite = q._replace(blocks=estimate.blocks or q.blocks), estimate.is_finite
         solution, preconditioner = self._solve(state, q, estimate)
         descent = state.descent.checked(estimate.loss)
-        control = self._observe(state, q, estimate, solution.direction, descent)
+        control = self._observe(state, q, estimate, solution.direction, descent, given_size)
         control, preconditioner = choose(
             is_finite, (control, preconditioner), (state.control, state.preconditioner)
         )
@@ -170,7 +170,9 @@ class NaturalStep:
             gain = control.last.first(q.blocks[0].width).gain()
             waits = (control.count < MIN_AVERAGED) & ~(gain < WAITING_GAIN)
             sizes[1] = jnp.where(waits, 0, sizes[1])
-        manner = self.local, self.rule, self.is_automatic, is_rescue
+        # One bad batch must not undo a fit that has got going.
+        is_stuck = (control.count < 2) | ((state.misses > 1) & estimate.is_finite_at_mean)
+        manner = self.local, self.rule, self.is_automatic, is_rescue, is_stuck
         proposal = Proposal(q, estimate, solution.direction, sizes, *manner)
         found = proposal.search(lambda new: estimator.quick_loss(new, others), ~is_finite)
         # One overflow in the tails is bad luck; at the start, or twice running, q is too wide.
@@ -227,8 +229,13 @@ class NaturalStep:
         estimate: Estimate,
         direction: Array,
         descent: Descent,
+        given_size: Array | None,
     ) -> Control:
-        tangent, local_gain = self._tangent(state, q, estimate, direction)
+        shapes = [b.excess(h) for b, h in zip(q.blocks, estimate.curvatures, strict=True)]
+        if isinstance(sites := q.blocks[-1], Sites):
+            size = state.control.step_size if given_size is None else given_size
+            shapes[-1] = sites.excess(estimate.curvatures[-1], jnp.where(size > 0, size, 1))
+        tangent, local_gain = self._tangent(state, q, estimate, direction, shapes)
         negligible = self.tolerance(state.blocks) / RESTART_CLOSER
         max_size = self._max_size(tangent.gradient.size)
         return observe(state.control, tangent, local_gain, descent, q.dim, negligible, max_size)
@@ -280,10 +287,9 @@ class NaturalStep:
         return (self.rule is None) & (size < 1) & (size * largest > most)
 
     def _tangent(
-        self, state: NaturalState, q: Product, estimate: Estimate, direction: Array
+        self, state: NaturalState, q: Product, estimate: Estimate, direction: Array, shapes: list
     ) -> tuple[Tangent, Array]:
         """The shared blocks' natural gradient, and the gain of all the subsampled rows."""
-        shapes = [b.excess(h) for b, h in zip(q.blocks, estimate.curvatures, strict=True)]
         part, where = q.select(self.shared), q.coordinates(self.shared)
         tangent = Tangent(
             part.push(estimate.slope[None, where]).reshape(-1),

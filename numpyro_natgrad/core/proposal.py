@@ -46,6 +46,7 @@ class Proposal:
     rule: Rule | None
     is_automatic: bool
     is_rescue: Array | bool = False  # whether a given step size has made way for the automatic one
+    may_withdraw: Array | bool = False
 
     @property
     def is_textbook(self) -> bool:
@@ -130,7 +131,7 @@ class Proposal:
             worst_loss,
             clamp=is_free,
             may_stretch=is_free & is_far & (jnp.where(sizes > 0, sizes, 1).min() > STRETCH_SIZE),
-            is_skipped=jnp.array(False),
+            is_skipped=is_broken & jnp.logical_not(self.may_withdraw),
             factor=factor,
             min_share=jnp.where(is_broken, MIN_WITHDRAWAL_SHARE, min_share),
             reach=None if estimate.reach is None else jnp.where(is_broken, jnp.inf, estimate.reach),

@@ -68,9 +68,10 @@ class Sites(NamedTuple):
         inner += offset * linalg.identity_like(inner)
         return Curvature(inner, nothing[..., :-1], nothing, nothing)
 
-    def excess(self, curvature: Curvature) -> tuple[Array, Array]:
-        inner = self._allowed(curvature.inner - linalg.identity_like(curvature.inner))[0]
-        return inner, 2**0.5 * curvature.cross
+    def excess(self, curvature: Curvature, size: Array | float = 1.0) -> tuple[Array, Array]:
+        """As much of G as a step of this size can take, whose mean is 0 at the optimum."""
+        change = self._allowed(size * (curvature.inner - linalg.identity_like(curvature.inner)))[0]
+        return change / size, 2**0.5 * curvature.cross
 
     def step(self, slope: Array, curvature: Curvature, mover: linalg.Mover, size: Array) -> "Sites":
         """The dual step: the sites take all the change in the Gaussian's natural parameters."""

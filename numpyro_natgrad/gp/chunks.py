@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_natgrad import sharding
+
 # The most entries of K(Z, X), or of any other matrix with a column for each row, held at once.
 CHUNK_ENTRIES = 2**21
 
@@ -20,16 +22,23 @@ def most_rows(width: int) -> int:
 def sum_over_chunks(fn: Callable[[Any, Array], Any], rows: Any, most: int) -> Any:
     """Add up `fn(chunk, is_counted)` over equal chunks of at most `most` rows.
 
-    The last chunk overlaps the one before it, since padding would copy the data.
+    The last chunk overlaps the one before it, since padding would copy the data. On a mesh, a
+    chunk has that many of each device's rows.
     """
-    total = len(jax.tree.leaves(rows)[0])
-    count, size = _layout(total, most)
+    first = jax.tree.leaves(rows)[0]
+    total, devices = len(first), sharding.shares(first)
+    rows, share = jax.tree.map(lambda x: sharding.by_share(x, devices), rows), -(-total // devices)
+    count, size = _layout(share, most)
 
     @jax.jit  # Its shapes and the loop then share one trace.
     def term(index: Array) -> Any:
-        start = jnp.minimum(index * size, total - size)
-        chunk = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows)
-        return fn(chunk, start + jnp.arange(size) >= index * size)
+        start = jnp.minimum(index * size, share - size)
+        places = start + jnp.arange(size)
+        is_new = (places >= index * size) & (share * jnp.arange(devices)[:, None] + places < total)
+        chunk = jax.tree.map(
+            lambda x: lax.collapse(lax.dynamic_slice_in_dim(x, start, size, 1), 0, 2), rows
+        )
+        return fn(chunk, is_new.ravel())
 
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, 0))
     return lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zero)
@@ -39,10 +48,18 @@ def map_over_chunks(fn: Callable[[Array], Any], rows: Array, most: int) -> Any:
     """`fn(rows)`, for a function of each row alone. Its gradient computes each chunk again."""
     if len(rows) <= most:
         return fn(rows)
-    count, size = _layout(len(rows), most)
-    padded = jnp.pad(rows, ((0, count * size - len(rows)), (0, 0)), mode="edge")
-    results = lax.map(jax.checkpoint(fn, prevent_cse=False), padded.reshape(count, size, -1))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(rows)], results)
+    own = sharding.by_share(rows, sharding.shares(rows))
+    devices, share = own.shape[:2]
+    count, size = _layout(share, most)
+    padded = jnp.pad(own, ((0, 0), (0, count * size - share), (0, 0)), mode="edge")
+    chunks = padded.reshape(devices, count, size, -1).swapaxes(0, 1)
+    results = lax.map(jax.checkpoint(fn, prevent_cse=False), lax.collapse(chunks, 1, 3))
+
+    def in_order(result: Array) -> Array:
+        result = result.reshape(count, devices, size, *result.shape[2:]).swapaxes(0, 1)
+        return lax.collapse(lax.collapse(result, 1, 3)[:, :share], 0, 2)[: len(rows)]
+
+    return jax.tree.map(in_order, results)
 
 
 def predict_in_chunks(

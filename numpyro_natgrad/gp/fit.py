@@ -13,7 +13,10 @@ from gpjax import Dataset
 from gpjax.integrators import AnalyticalGaussianIntegrator
 from jax import Array
 from jax.core import Tracer
+from jax.sharding import Mesh
 
+from numpyro_natgrad import sharding
+from numpyro_natgrad.core.iteration import Progress
 from numpyro_natgrad.core.loop import run_steps
 from numpyro_natgrad.core.rules import Backoff
 from numpyro_natgrad.gp import checks, opening
@@ -30,6 +33,7 @@ from numpyro_natgrad.gp.program import (
 )
 from numpyro_natgrad.gp.signatures import signature
 from numpyro_natgrad.optimisers import Schedule, as_schedule, check_schedule
+from numpyro_natgrad.startup.inputs import map_arrays
 
 Model = TypeVar("Model")
 Objective = Callable[[Any, Dataset], Array]
@@ -56,6 +60,7 @@ def fit_natgrads(
     verbose: bool = True,
     unroll: int = 1,
     safe: bool = True,
+    mesh: Mesh | None = None,
 ) -> tuple[Model, Array]:
     """Fit a GPJax variational family: natural steps on q, and `optim` on everything else.
 
@@ -83,9 +88,10 @@ def fit_natgrads(
     :param verbose: whether to show a progress bar.
     :param unroll: has no effect.
     :param safe: whether to check the arguments and the data.
+    :param mesh: a `jax.sharding.Mesh` to spread the rows of `train_data` over.
     :return: the fitted family, and the loss before each step.
     """
-    family = family_of(model)
+    family, mesh = family_of(model), sharding.as_mesh(mesh)
     checks.check_model(model)
     schedule = natgrad_lr if callable(natgrad_lr) else None
     if safe:
@@ -105,32 +111,49 @@ def fit_natgrads(
     )
     rule = Backoff(backoff, max_backoff, map_jitter)
     holding = family.automatic_holding if natgrad_lr is None and not objective else family.holding
-    program = Program(family, holding, rule, rows, functions, objective, optim, schedule)
+    program = Program(family, holding, rule, rows, mesh, functions, objective, optim, schedule)
     step_size = None if natgrad_lr is None or schedule else _as_array(natgrad_lr)
     key = jax.random.key(DEFAULT_SEED) if key is None else key
     inputs = Inputs(model, train_data, key, step_size, _as_array(beta_floor))
 
-    state, first_loss = start(program, inputs), None
-    if remedy := _remedy(program, inputs, state):
-        state, first_loss = mend(program, inputs, state, remedy)
-    state, history = run_steps(
-        lambda state, steps, capacity: advance(program, inputs, state, np.array(steps), capacity),
-        lambda state: state.fit.progress,
-        state,
-        int(num_iters),
-        natgrad_lr is None,
-        verbose,
-    )
-    if not isinstance(history, Tracer) and (skipped := int(state.fit.progress.skipped)):
+    with sharding.scope(mesh):
+        fitted, history, progress = _fit(
+            program, inputs, int(num_iters), natgrad_lr is None, verbose
+        )
+    if not isinstance(history, Tracer) and (skipped := int(progress.skipped)):
         warnings.warn(
-            f"{skipped} of {int(state.fit.progress.steps)} steps were skipped, as the loss or its "
+            f"{skipped} of {int(progress.steps)} steps were skipped, as the loss or its "
             "gradient was not finite, or no step lowered it. Try float64, a larger jitter in the "
             "prior, or a smaller learning rate in optim.",
             RuntimeWarning,
             stacklevel=2,
         )
+    return family.usable(fitted), history
+
+
+def _fit(
+    program: Program, inputs: Inputs, num_iters: int, stops_early: bool, verbose: bool
+) -> tuple[Any, Array, Progress]:
+    mesh = program.mesh
+    if mesh is not None:
+        inputs = map_arrays(partial(sharding.untyped, mesh), inputs)
+    spread = inputs._replace(data=sharding.split_rows(inputs.data, mesh))
+    inputs = inputs._replace(data=None)
+    state, first_loss = start(program, inputs), None
+    remedy, state = _remedy(program, inputs, state), sharding.replicated(state, mesh)
+    if remedy:
+        state, first_loss = mend(program, spread, state, remedy)
+    state, history = run_steps(
+        lambda state, steps, capacity: advance(program, spread, state, np.array(steps), capacity),
+        lambda state: state.fit.progress,
+        state,
+        num_iters,
+        stops_early,
+        verbose,
+    )
+    state, first_loss = sharding.local((state, first_loss), mesh)
     history = history if first_loss is None else history.at[0].set(first_loss)
-    return family.usable(finish(program, inputs, state)), history
+    return finish(program, inputs, state), history, state.fit.progress
 
 
 def _remedy(program: Program, inputs: Inputs, state: State) -> Callable[..., Any] | None:

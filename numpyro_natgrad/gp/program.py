@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import optax
 from gpjax import Dataset
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from numpyro_natgrad import sharding
 from numpyro_natgrad.core.loop import take_steps
 from numpyro_natgrad.core.natural import Batch, NaturalStep
 from numpyro_natgrad.core.rules import Backoff
@@ -31,7 +33,7 @@ class Inputs(NamedTuple):
     """What may change between calls without compiling anew."""
 
     model: Any
-    data: Dataset
+    data: Any  # a Dataset, with its rows spread over any mesh
     key: Array
     step_size: Any  # a constant one, or None
     beta_floor: Array
@@ -48,6 +50,7 @@ class Program:
     holding: Holding
     rule: Backoff
     batch_size: int | None
+    mesh: Mesh | None
     functions: Hashable  # stands for the three below in comparisons
     objective: Callable[[Any, Dataset], Array] | None = field(compare=False)
     optim: optax.GradientTransformation = field(compare=False)
@@ -64,7 +67,7 @@ class Program:
         return AutomaticIteration(natural, optim, None)
 
     def estimator(self, inputs: Inputs, hypers: Any, step: Array) -> BatchLoss:
-        data, rest = inputs.data, split(inputs.model)[1]
+        data, rest = sharding.joined(inputs.data), split(inputs.model)[1]
         if self.batch_size is not None:
             # GPJax's own batches: `split(key, n)[step]` is this key for any n.
             key = jax.random.fold_in(inputs.key, step)
@@ -91,7 +94,7 @@ def mend(
     """The state with a remedy from `opening` applied to its q, and the loss before that."""
     estimator = program.estimator(inputs, split(inputs.model)[0], state.fit.progress.steps)
     q, loss = remedy(*state.fit.natural.blocks, estimator)
-    return state._replace(fit=_with_q(state.fit, q)), loss
+    return sharding.replicated((state._replace(fit=_with_q(state.fit, q)), loss), program.mesh)
 
 
 @eqx.filter_jit
@@ -114,7 +117,7 @@ def advance(
         progress = state.fit.progress
         return (progress.is_converged | progress.is_hopeless) & iteration.stops_early
 
-    return take_steps(step, is_over, state, steps, capacity)
+    return sharding.replicated(take_steps(step, is_over, state, steps, capacity), program.mesh)
 
 
 @eqx.filter_jit

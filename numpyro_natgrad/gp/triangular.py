@@ -1,8 +1,11 @@
 """Products and solves that skip what a triangular or symmetric matrix makes unnecessary."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_natgrad import sharding
 from numpyro_natgrad.geometry import linalg
 
 # XLA has only the general product. In halves, a matrix of more rows than this spares a quarter of
@@ -12,12 +15,16 @@ MAX_WHOLE = 128
 
 def solve(lower: Array, right: Array, transposed: bool = False) -> Array:
     """L⁻¹right or L⁻ᵀright, for a vector or a matrix."""
-    columns = right.reshape(len(right), -1)
     # Solving for the transpose is nearer LAPACK's own layout, and saves copies.
-    solved = lax.linalg.triangular_solve(
-        lower, columns.T, left_side=False, lower=True, transpose_a=not transposed
+    rows = right.reshape(len(right), -1).T
+    solver = partial(
+        lax.linalg.triangular_solve, left_side=False, lower=True, transpose_a=not transposed
     )
-    return solved.T.reshape(right.shape)
+    if (devices := sharding.shares(right)) > 1 and len(rows) > len(lower):
+        # XLA splits a stack of solves over devices, but would gather the columns of one.
+        stack = jnp.broadcast_to(lower, (devices, *lower.shape))
+        return lax.collapse(solver(stack, sharding.by_share(rows, devices)), 0, 2)[: len(rows)].T
+    return solver(lower, rows).T.reshape(right.shape)
 
 
 def inverse_transpose(lower: Array) -> Array:

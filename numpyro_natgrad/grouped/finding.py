@@ -16,11 +16,12 @@ from numpyro_natgrad.grouped.priors import AtPoints, residuals
 from numpyro_natgrad.startup.site_checks import StartError, Trace
 from numpyro_natgrad.startup.tracers import compiled
 
-# The trials start this near zero, so that no link overflows on unscaled data, and move this far.
+# The trials start this near zero, so that no link overflows on unscaled data.
 TRIAL_START = 1e-3
-TRIAL_MOVE = 0.3
-# Each trial moves half of the groups. A lone pair of dependent groups escapes half of them.
-TRIALS = 8
+# Each moves half of the groups by about so much, and a lone pair of dependent groups escapes half
+# of them. The long moves still show in the rounding of large data.
+TRIAL_MOVES = (*[0.3] * 6, 1e3, 1e6)
+REPEAT_MARGIN = 4
 
 
 class Trials:
@@ -48,31 +49,36 @@ class Trials:
     def _compiled(self) -> Callable[..., Any]:
         return compiled(self._evaluate, self._start)
 
+    @property
+    def are_finite(self) -> bool:
+        return all(np.isfinite(gradient).all() for gradient in self._at({})[0].values())
+
+    @np.errstate(invalid="ignore")
     def dependent_site(self, layout: Layout) -> str | None:
-        """A site whose gradient in one group changes when other groups move."""
-        before = self._at({})[0]
-        name, axis = next(iter(layout.axes.items()))
-        count = layout.shapes[name][axis]
-        for _ in range(TRIALS):
+        """A site whose gradient in one group changes at all when other groups move."""
+        before, again = self._at({})[0], self._at({})[0]
+        count = next(layout.shapes[name][axis] for name, axis in layout.axes.items())
+        for size in TRIAL_MOVES:
             moves = self._rng.permutation(count) < count / 2
-            after = self._at(self._move(layout, moves))[0]
+            after = self._at(self._move(layout, size * moves))[0]
             for name, axis in layout.axes.items():
-                if not _agree(*(np.compress(~moves, x[name], axis) for x in (before, after))):
+                # A GPU may add in another order each time.
+                noise = REPEAT_MARGIN * np.abs(again[name] - before[name]).max()
+                change = np.compress(~moves, after[name] - before[name], axis)
+                if (np.isfinite(change) & (np.abs(change) > noise)).any():
                     return name
         return None
 
     def linear_sites(self, layout: Layout) -> tuple[str, ...]:
         """Those whose residual is affine in their group, so that their joint prior is Gaussian."""
-        move = self._move(layout, np.array([True]))
-        back, middle, on = (self._at({n: s * x for n, x in move.items()})[1] for s in (-1, 0, 1))
-        return tuple(
-            n for n in layout.axes if _agree(on[n] - middle[n], middle[n] - back[n], on[n])
-        )
+        move = self._move(layout, np.array(TRIAL_MOVES[:1]))
+        found = [self._at({name: s * x for name, x in move.items()})[1] for s in (-1, 0, 1)]
+        return tuple(name for name in layout.axes if _is_straight(*(r[name] for r in found)))
 
     def _move(self, layout: Layout, moves: np.ndarray) -> dict[str, np.ndarray]:
         move = {}
         for name, axis in layout.axes.items():
-            noise = TRIAL_MOVE * self._rng.standard_normal(layout.shapes[name])
+            noise = self._rng.standard_normal(layout.shapes[name])
             move[name] = np.moveaxis(np.moveaxis(noise, axis, -1) * moves, -1, axis)
         return move
 
@@ -82,25 +88,35 @@ class Trials:
             return jax.device_get(self._compiled(points))
 
 
-def _agree(left: np.ndarray, right: np.ndarray, like: np.ndarray | None = None) -> bool:
-    """Whether they are equal, up to rounding in numbers of the size of `like`."""
-    tolerance = np.finfo(left.dtype).eps ** 0.5
-    size = np.abs(left if like is None else like)
-    with np.errstate(invalid="ignore"):  # a trial that is not finite to begin with tells nothing
-        differs = ~(np.abs(left - right) <= tolerance * (size + size.mean()))
-    return not (differs & np.isfinite(size.mean())).any()
+def _is_straight(back: np.ndarray, middle: np.ndarray, on: np.ndarray) -> bool:
+    size = np.abs(back) + np.abs(on)
+    tolerance = np.finfo(on.dtype).eps ** 0.5 * (size + size.mean())
+    return bool((np.abs(on - 2 * middle + back) <= tolerance).all())
 
 
 def choose_layout(
-    trace: Trace, shapes: Mapping[str, Shape], names: Sequence[str] | None, trials: Trials | None
+    trace: Trace,
+    shapes: Mapping[str, Shape],
+    names: Sequence[str] | None,
+    trials: Trials | None,
+    created: Sequence[str],
 ) -> Layout:
-    """The named groups, or else the most numerous that are independent given the other sites."""
+    """The named groups, or else the most numerous that are independent given the other sites.
+
+    `created` are the plates that the guide subsamples, though the model may not.
+    """
     plates: dict[str, dict[str, int]] = {}  # the axis of each latent site in each plate
     for name in shapes:
         for frame in trace[name]["cond_indep_stack"]:
             plates.setdefault(frame.name, {})[name] = len(trace[name]["fn"].batch_shape) + frame.dim
+    if hidden := [plate for plate in plates if plate not in trace]:
+        raise StartError(
+            f"The plates {hidden} hold latent sites inside scan, which no autoguide can fit."
+        )
     sizes = {plate: trace[plate]["args"][0] for plate in plates}
-    subsampled = [plate for plate in plates if len(trace[plate]["value"]) < sizes[plate]]
+    subsampled = [
+        plate for plate in plates if plate in created or len(trace[plate]["value"]) < sizes[plate]
+    ]
     if len(subsampled) > 1:
         raise StartError(
             f"AutoHierarchicalNormal can subsample only the groups, but the plates {subsampled} "
@@ -137,7 +153,9 @@ def choose_layout(
             )
     else:
         layouts = map(layout_of, _candidates(plates, sizes))
-        apart = (layout for layout in layouts if not (trials and trials.dependent_site(layout)))
+        apart = (
+            x for x in layouts if trials and trials.are_finite and not trials.dependent_site(x)
+        )
         layout = next(apart, Layout(shapes, {}))
     following = trials.linear_sites(layout) if trials and layout.axes else tuple(layout.axes)
     return replace(layout, following=following)

@@ -25,7 +25,7 @@ from numpyro_natgrad.grouped.quantiles import marginal_quantiles
 from numpyro_natgrad.reading.groups import GROUPS, Conditional, Groups
 from numpyro_natgrad.startup import Inputs
 from numpyro_natgrad.startup.explain import AllRows
-from numpyro_natgrad.startup.site_checks import is_latent
+from numpyro_natgrad.startup.site_checks import StartError, is_latent
 
 AUXILIARY = {"is_auxiliary": True}
 
@@ -66,7 +66,7 @@ class AutoHierarchicalNormal(AutoGuide):
             raise ValueError(f"init_scale must be positive; got {init_scale}.")
         self._named = [groups] if isinstance(groups, str) else groups
         self._init_scale = init_scale
-        self._data: Inputs | None = None
+        self._data: tuple[tuple, dict[str, Any], bool] | None = None
         super().__init__(
             model,
             prefix=prefix,
@@ -83,6 +83,7 @@ class AutoHierarchicalNormal(AutoGuide):
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
+        args, kwargs = self._call(args, kwargs)
         layout, name = self._layout, self._name
         # A dense site cannot be empty, so a model with no globals gets a spare one.
         start = self._start if self._start.size else jnp.zeros(1)
@@ -170,15 +171,29 @@ class AutoHierarchicalNormal(AutoGuide):
             found = jax.jit(find)(dict(params))
         return jax.tree.map(lambda x: x.reshape(*levels.shape, *x.shape[1:]), found)
 
-    def note_data(self, inputs: Inputs) -> None:
-        """Make these the model's arguments for the methods that are given none."""
-        if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(inputs)):
-            self._data = inputs
+    def note_data(self, inputs: Inputs | None) -> None:
+        """Make these the model's arguments for the calls that are given none."""
+        leaves = jax.tree.leaves(inputs)
+        if not any(isinstance(leaf, Tracer) for leaf in leaves):
+            self._data = inputs and (inputs.args, inputs.kwargs, bool(leaves))
+
+    def refuse_unseen_groups(self) -> None:
+        """Raise if the groups would have to be found without the data that define them."""
+        if self._named is None:
+            raise StartError(
+                "AutoHierarchicalNormal finds its groups from the data, which jit and vmap hide. "
+                "Call init outside them first, or name the groups with groups=."
+            )
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        if self.prototype_trace is None:
+            handlers.block(handlers.seed(self._setup_prototype, 0))(*args, **kwargs)
         if args or kwargs or self._data is None:
             return args, kwargs
-        inputs = jax.tree.map(jnp.asarray, self._data)
+        args, kwargs, were_traced = self._data
+        if not were_traced:
+            return args, kwargs
+        inputs = jax.tree.map(jnp.asarray, Inputs.of(args, kwargs))
         return inputs.args, inputs.kwargs
 
     def _name(self, suffix: str) -> str:
@@ -189,9 +204,11 @@ class AutoHierarchicalNormal(AutoGuide):
         return self._name("group_loc"), self._name("group_precision"), self._name("group_tilt")
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        inputs = Inputs.constant(args, kwargs)
+        if is_traced := bool(jax.tree.leaves(inputs)):
+            self.refuse_unseen_groups()
         super()._setup_prototype(*args, **kwargs)
         trace, model = self.prototype_trace, partial(self.model, *args, **kwargs)
-        inputs = Inputs.constant(args, kwargs)
         self.note_data(inputs)
         priors = {name: site["fn"] for name, site in trace.items() if is_latent(site)}
         start = {
@@ -199,10 +216,12 @@ class AutoHierarchicalNormal(AutoGuide):
             for name, fn in priors.items()
         }
         shapes = {name: jnp.shape(point) for name, point in start.items()}
-        is_traced = bool(jax.tree.leaves(inputs))
+        with handlers.block(), handlers.seed(rng_seed=0):
+            plates = self._create_plates(*args, **kwargs) if self.create_plates else {}
+        created = [name for name, plate in plates.items() if plate.subsample_size < plate.size]
         trials = None if is_traced else Trials(model, shapes, self._forward_mode_differentiation)
         try:
-            layout = self._layout = choose_layout(trace, shapes, self._named, trials)
+            layout = self._layout = choose_layout(trace, shapes, self._named, trials, created)
         except Exception:
             self.prototype_trace = None
             raise

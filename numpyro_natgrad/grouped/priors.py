@@ -31,7 +31,9 @@ def bijection_of(fn: dist.Distribution) -> transforms.Transform:
 
 
 def _residual(fn: dist.Distribution, point: Array) -> Array | None:
-    if (parts := _gaussian_parts(fn)) is None:
+    # `mask(False)` spells a flat prior. NumPyro has no public name for the mask.
+    is_flat = any(getattr(layer, "_mask", True) is False for layer in layers(fn))
+    if is_flat or (parts := _gaussian_parts(fn)) is None:
         return None
     base, affine, _ = parts
     for transform in reversed(affine):
@@ -65,10 +67,16 @@ class AtPoints(Messenger):
         name = msg.get("name", "")
         if msg["type"] == "plate" and name in self.rows:
             msg["args"], msg["value"] = (msg["args"][0], len(self.rows[name])), self.rows[name]
+        elif msg["type"] == "control_flow":  # whose body sees no other kind of handler
+            msg["kwargs"]["substitute_stack"].append(("substitute", self._value))
         elif msg["type"] == "sample" and name in self.points:
             fn, point = msg["fn"], self.points[name]
             self.priors[name] = Prior(bijection_of(fn), _residual(fn, point))
             msg["value"] = self.priors[name].bijection(point)
+
+    def _value(self, site: Message) -> Array | None:
+        is_placed = site["type"] == "sample" and site["name"] in self.points
+        return bijection_of(site["fn"])(self.points[site["name"]]) if is_placed else None
 
 
 class _AllRead(Exception):
