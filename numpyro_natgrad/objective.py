@@ -1,5 +1,6 @@
 """A NumPyro model, guide and loss on given data, as the estimators that an iteration needs."""
 
+import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,11 +109,18 @@ class Objective:
         if rows:
             model, guide = WithRows(model, rows), WithRows(guide, rows)
         args, kwargs = self.inputs.args, self.inputs.kwargs
-        if not jax.tree.leaves(mutable):
-            return loss.loss(key, params, model, guide, *args, **kwargs), None
-        params = params | jax.lax.stop_gradient(mutable)
-        result = loss.loss_with_mutable_state(key, params, model, guide, *args, **kwargs)
-        return result["loss"], result["mutable_state"]
+        if type(loss) is infer.Trace_ELBO:
+            # It would add up its sites in an order that changes from one process to the next.
+            # Processes on one mesh would then compile different programs, and wait for ever.
+            loss = copy.copy(loss)
+            loss.sum_sites = False
+        if jax.tree.leaves(mutable):
+            params = params | jax.lax.stop_gradient(mutable)
+            result = loss.loss_with_mutable_state(key, params, model, guide, *args, **kwargs)
+            terms, mutable = result["loss"], result["mutable_state"]
+        else:
+            terms, mutable = loss.loss(key, params, model, guide, *args, **kwargs), None
+        return sum(jax.tree.leaves(terms), jnp.zeros(())), mutable
 
     def anchor_energy(self, key: Array, blocks: tuple[Block, ...], point: Any, rows: Rows) -> Array:
         """The energy of (draw, others)."""
