@@ -15,10 +15,10 @@ INDUCING, STEPS, NATGRAD_LR = 32, 50, 0.1
 
 
 def fit_natgrads(watch, model, data, gpjax=False):
-    from benchmarks import gp
+    from benchmarks.gp import fits
 
     family, rows = _problem(data)
-    fit = functools.partial(gp.theirs, objective=gp.negative_elbo) if gpjax else gp.ours
+    fit = functools.partial(fits.theirs, objective=fits.negative_elbo) if gpjax else fits.ours
     _, history = watch.both(lambda: fit(family, rows, num_iters=STEPS, natgrad_lr=NATGRAD_LR))
     watch.note, watch.fit = f"{STEPS} steps", float(history[-1])
 
@@ -51,16 +51,16 @@ def gpjax_predict(watch, model, data):
 
 def _problem(data):
     """Standardised, as a GP's inputs usually are, with inducing inputs that do not coincide."""
-    from benchmarks import gp
+    from benchmarks.gp import fits
 
     x = np.column_stack([data["x"], data["age"]])
     x, y = ((values - values.mean(0)) / values.std(0) for values in (x, data["y"][:, None]))
     inducing = np.random.default_rng(0).standard_normal((INDUCING, x.shape[1]))
-    return gp.build("whitened", jax.device_put(inducing)), gp.gpx.Dataset(*jax.device_put((x, y)))
+    return fits.build("whitened", jax.device_put(inducing)), fits.gpx.Dataset(*jax.device_put((x, y)))
 
 
 def _in_numpyro(family):
-    from benchmarks.gp import ADAM_RATE
+    from benchmarks.gp.fits import ADAM_RATE
     from numpyro_natgrad.gp import SparseGP, observe
 
     inducing = family.inducing_inputs.unwrap()

@@ -175,7 +175,7 @@ class AutoHierarchicalNormal(AutoGuide):
         """Make these the model's arguments for the calls that are given none."""
         leaves = jax.tree.leaves(inputs)
         if not any(isinstance(leaf, Tracer) for leaf in leaves):
-            self._data = inputs and (inputs.args, inputs.kwargs, bool(leaves))
+            self._data = None if inputs is None else (inputs.args, inputs.kwargs, bool(leaves))
 
     def refuse_unseen_groups(self) -> None:
         """Raise if the groups would have to be found without the data that define them."""
