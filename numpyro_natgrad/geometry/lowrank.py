@@ -130,6 +130,7 @@ class LowRank(NamedTuple):
         rows, n, rank = self.factor.shape
         inner = mover(jnp.zeros((rows, rank), slope.dtype), curvature.inner).root
         is_early = (jnp.maximum(-curvature.diagonal, 0) ** 2).mean(-1) > SCALE_ERROR**2 / 4
+        is_early |= (slope**2).mean(-1) > 1
         widening = jnp.maximum(jnp.linalg.norm(inner, axis=-2, keepdims=True), 1)
         inner = jnp.where(is_early[:, None, None], inner / widening, inner)
         root = span.matrix(jnp.sqrt(1 + span.variance)) @ inner
