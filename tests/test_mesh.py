@@ -185,7 +185,8 @@ def check(name, found):
         np.testing.assert_allclose(losses, result.losses, rtol=1e-10)
         for key, value in result.params.items():
             np.testing.assert_allclose(params[key], value, atol=1e-9)
-        assert each[name]["shares"] == [ROWS // (DEVICES if len(found) == 1 else 2)] * len(PROBLEMS[name][1])
+        devices = DEVICES if len(found) == 1 else len(found)
+        assert each[name]["shares"] == [-(-len(x) // devices) for x in PROBLEMS[name][1]]
         # No exchange is as large as a column.
         largest = max(size for _, size, _ in each[name]["exchanges"])
         assert largest < ROWS * 8

@@ -56,7 +56,9 @@ def _problem(data):
     x = np.column_stack([data["x"], data["age"]])
     x, y = ((values - values.mean(0)) / values.std(0) for values in (x, data["y"][:, None]))
     inducing = np.random.default_rng(0).standard_normal((INDUCING, x.shape[1]))
-    return fits.build("whitened", jax.device_put(inducing)), fits.gpx.Dataset(*jax.device_put((x, y)))
+    return fits.build("whitened", jax.device_put(inducing)), fits.gpx.Dataset(
+        *jax.device_put((x, y))
+    )
 
 
 def _in_numpyro(family):

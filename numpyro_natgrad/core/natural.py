@@ -36,7 +36,8 @@ FIRST_THOROUGH_SOLVE = 8
 RETREAT = 0.1
 # A step of 0.1 takes ten steps to undo each e-fold by which it overshrinks a variance. So where a
 # given step would shrink one by this factor, the automatic step takes over, until it has gone so
-# many steps without a restart. For a large guide that is not dense the factor is far smaller.
+# many steps without a restart. A large guide that is not dense makes its whole descent that way:
+# a group scale that it passes on the way down would take thousands of small steps to regrow.
 RESCUE_PRECISION = 1e12
 RESCUE_STEPS = 16
 # Groups wait while their globals descend by this many nats a step. Otherwise they would take up
@@ -162,7 +163,7 @@ class NaturalStep:
         local_size = local_step_size(control, rounds, tolerance)
         is_rescue = state.is_rescue & (control.count < RESCUE_STEPS)
         if given_size is not None:
-            is_rescue |= self._needs_rescue(q, estimate, given_size)
+            is_rescue |= self._needs_rescue(q, estimate, control, given_size)
             size, local_size = (jnp.where(is_rescue, own, given_size) for own in (size, local_size))
 
         sizes = [local_size if is_local else size for is_local in self.local]
@@ -280,11 +281,12 @@ class NaturalStep:
             return 1.0
         return min(1.0, self.batch_size / (ROWS_PER_MEAN * max(dim, 1)))
 
-    def _needs_rescue(self, q: Product, estimate: Estimate, size: Array) -> Array:
-        is_sampled = estimate.hessian_factors is None and (len(q.blocks) > 1 or not q.is_one_dense)
-        most = MAX_SAMPLED_PRECISION if is_sampled else RESCUE_PRECISION
+    def _needs_rescue(self, q: Product, estimate: Estimate, control: Control, size: Array) -> Array:
         largest = jnp.array([h.max() for h in jax.tree.leaves(estimate.curvatures)]).max()
-        return (self.rule is None) & (size < 1) & (size * largest > most)
+        is_far = size * largest > RESCUE_PRECISION
+        if estimate.hessian_factors is None and (len(q.blocks) > 1 or not q.is_one_dense):
+            is_far |= (size > 0) & (largest > MAX_SAMPLED_PRECISION) & (control.count == 1)
+        return (self.rule is None) & (size < 1) & is_far
 
     def _tangent(
         self, state: NaturalState, q: Product, estimate: Estimate, direction: Array, shapes: list
