@@ -138,7 +138,8 @@ class Program:
             NaturalStep(binding.local, is_automatic, batch_size, settings.rule),
             optimiser_for(optim, params, binding.natural),
             settings.schedule,
-            whitens=True,
+            # For a given optimiser the Hessian only judges the fit, and a GP's costs eight steps.
+            whitens=settings.optim is None or not binding.terms,
             frozen=tuple(name for name in frozen if name in binding.reasons),
         )
 
