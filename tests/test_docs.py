@@ -20,6 +20,7 @@ def test_it_runs(name, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(PROGRAMS[name])
     environment = os.environ | {"MPLBACKEND": "Agg", "PYTHONPATH": str(ROOT)}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of their time
     ended = subprocess.run(
         [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

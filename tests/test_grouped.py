@@ -319,6 +319,16 @@ def test_groups_are_not_guessed_from_hidden_data():
         jax.vmap(lambda group: svi.init(KEY, group, *rest))(group[None])
 
 
+def test_too_many_pairs_are_refused():
+    def model():
+        sample("beta", dist.Normal().expand([300]).to_event(1))
+        with plate("groups", 100_000):
+            sample("u", dist.Normal())
+
+    with pytest.raises(ValueError, match=r"100,000 group latents.*300 globals.*Use AutoNormal"):
+        set_up(model)
+
+
 def test_other_losses_are_refused():
     with pytest.raises(ValueError, match="needs an ordinary ELBO, not RenyiELBO"):
         NatGradSVI(schools, AutoHierarchicalNormal(schools), loss=RenyiELBO()).init(KEY, EFFECTS)

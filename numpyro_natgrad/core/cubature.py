@@ -28,13 +28,18 @@ class Probes(NamedTuple):
         count, dim = self.offsets.shape
         return count % dim == 0
 
+    @property
+    def points(self) -> Array:
+        """The centre, then the + points, then the − points."""
+        return jnp.concatenate([jnp.zeros_like(self.offsets[:1]), self.offsets, -self.offsets])
+
     def first(self, count: int) -> "Probes":
         """The cubature of the first directions alone."""
         count = min(count, len(self.weights))
         return Probes(self.offsets[:count], self.weights[:count] * len(self.weights) / count)
 
     def mean(self, values: Array) -> Array:
-        """The expectation, from values at the centre, then the + points, then the − points."""
+        """The expectation, from values at `points`."""
         centre, plus, minus = jnp.split(values, [1, 1 + len(self.weights)])
         return centre[0] + jnp.tensordot(self.weights, (plus - centre) + (minus - centre), 1)
 

@@ -130,7 +130,7 @@ class Grouped:
 
     def _map(self, visit: Callable, probes: Probes, q: Product, context: Context) -> Any:
         dense, count = q.blocks[0], len(probes.weights)
-        thetas = dense.mean + dense.colour(_offsets(probes)[:, None])
+        thetas = dense.mean + dense.colour(probes.points[:, None])
         elements = 2 * footprint(self.energy, (dense.mean, self.noise[0]), context)[0]
 
         def at(index: Array) -> Any:
@@ -145,7 +145,7 @@ class Grouped:
 
         These are the loss's exact gradient, in the Fisher metric of the average conditional.
         """
-        probes, offsets = self.probes, _offsets(self.probes)
+        probes, offsets = self.probes, self.probes.points
         weights = jnp.concatenate([jnp.zeros(1), probes.weights, probes.weights])
 
         def typical(values: Array) -> Array:
@@ -183,15 +183,6 @@ class Grouped:
         slope, cross = slope / stiffness[..., 0], cross / stiffness
         curvature = Curvature(inner, cross, as_map(cross), as_map(drift))
         return sites.centred(points.loc[0], root), slope, curvature
-
-
-def _offsets(probes: Probes) -> Array:
-    return jnp.concatenate(
-        [
-            jnp.zeros_like(probes.offsets[:1]),
-            _both(probes.offsets).reshape(-1, probes.offsets.shape[1]),
-        ]
-    )
 
 
 def _both(values: Array) -> Array:

@@ -222,6 +222,7 @@ class AutoHierarchicalNormal(AutoGuide):
         trials = None if is_traced else Trials(model, shapes, self._forward_mode_differentiation)
         try:
             layout = self._layout = choose_layout(trace, shapes, self._named, trials, created)
+            layout.check_size()
         except Exception:
             self.prototype_trace = None
             raise
@@ -243,10 +244,8 @@ class AutoHierarchicalNormal(AutoGuide):
         """Declare the model's sites, as point masses that carry their bijections' Jacobians."""
         values = {}
         for name, point in points.items():
-            bijection, event_dim = (
-                priors[name].bijection,
-                self.prototype_trace[name]["fn"].event_dim,
-            )
+            bijection = priors[name].bijection
+            event_dim = self.prototype_trace[name]["fn"].event_dim
             value = bijection(point)
             density = -bijection.log_abs_det_jacobian(point, value)
             density = sum_rightmost(density, jnp.ndim(density) - jnp.ndim(value) + event_dim)

@@ -8,7 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_natgrad.startup.site_checks import MAX_DENSE_DIM, StartError
+
 Shape = tuple[int, ...]
+
+# Of a group's latent and a global: as many as the largest dense guide has.
+MAX_PAIRS = MAX_DENSE_DIM**2
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,16 @@ class Layout:
     @property
     def globals(self) -> tuple[str, ...]:
         return tuple(name for name in self.shapes if name not in self.axes)
+
+    def check_size(self) -> None:
+        dim = sum(math.prod(self.shapes[name]) for name in self.globals)
+        width = sum(math.prod(np.delete(self.shapes[n], axis)) for n, axis in self.axes.items())
+        if self.size * width * dim > MAX_PAIRS:
+            raise StartError(
+                f"AutoHierarchicalNormal would tie each of {self.size * width:,} group latents to "
+                f"each of {dim:,} globals, and the limit is {MAX_PAIRS:,} pairs. Use AutoNormal or "
+                "AutoLowRankMultivariateNormal, whose memory is linear in the dimension."
+            )
 
     def flatten(self, points: Mapping[str, Array]) -> Array:
         return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(points[name]) for name in self.globals)])
