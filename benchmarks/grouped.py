@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 import warnings
 from pathlib import Path
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import NUTS, Trace_ELBO
-from numpyro.infer.util import constrain_fn
+from numpyro.infer.util import constrain_fn, log_density
 
 from benchmarks import grouped_models, table
 from benchmarks.cases import Case
@@ -129,9 +130,10 @@ def against_nuts(options):
 
 class _ManyGroups(NamedTuple):
     groups: int
+    is_shuffled: bool
 
     def load(self):
-        return grouped_models.many_groups(self.groups)
+        return grouped_models.many_groups(*self)
 
 
 def _time_and_memory(model, data):
@@ -145,15 +147,21 @@ def _time_and_memory(model, data):
     with warnings.catch_warnings(action="ignore"):
         state, first = timed(first_step)
     result, warm = timed(lambda: svi.run(None, STEPS, init_state=state, progress_bar=False, **data))
-    return _steps(svi, [result]), warm / svi.report(result).steps, warm, first, peak_bytes()
+    peak, draw = peak_bytes(), svi.guide.median(result.params)
+    gradient = jax.jit(jax.grad(lambda draw, data: log_density(model, (), data, draw)[0]))
+    on_device = jax.device_put(data)
+    alone = median_seconds(lambda _: gradient(draw, on_device), repeats=20, patience=5)
+    return _steps(svi, [result]), warm / svi.report(result).steps, alone, warm, first, peak
 
 
 def growth(options):
-    yield table.header(["groups", "rows", "steps", "per step", "fit", "first step", "peak memory"])
-    for count in (1000, 10_000, 100_000):
-        steps, *times, peak = in_fresh_process(_time_and_memory, _ManyGroups(count))
-        sizes = f"{count:,}", f"{10 * count:,}"
-        yield table.line([*sizes, steps, *map(table.seconds, times), f"{peak / 1e9:.2f} GB"])
+    titles = "groups, order, steps, per step, one gradient, fit, first step, peak memory"
+    yield table.header(titles.split(", "))
+    for order, count in itertools.product(("by group", "shuffled"), (1000, 10_000, 100_000)):
+        case = _ManyGroups(count, order == "shuffled")
+        steps, *times, peak = in_fresh_process(_time_and_memory, case)
+        cells = f"{count:,}", order, steps, *map(table.seconds, times), f"{peak / 1e9:.2f} GB"
+        yield table.line(cells)
 
 
 PARTS = {"losses": losses, "nuts": against_nuts, "growth": growth}

@@ -97,10 +97,11 @@ def grouseticks_nested():
 REAL = {make.__name__: make for make in (sleepstudy, verbagg, grouseticks, grouseticks_nested)}
 
 
-def many_groups(count, rows_each=10):
+def many_groups(count, is_shuffled, rows_each=10):
     """A simulated logistic regression with an intercept for each of `count` groups."""
     rng = np.random.default_rng(0)
-    group = rng.permutation(np.arange(count * rows_each) % count)
+    group = np.arange(count).repeat(rows_each)
+    group = rng.permutation(group) if is_shuffled else group
     design = np.column_stack([np.ones(len(group)), rng.normal(50, 10, (len(group), 2))])
     logits = design @ [0.5, 0.05, -0.06] + rng.normal(0, 1, count)[group]
 

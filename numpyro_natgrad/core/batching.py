@@ -40,9 +40,11 @@ def _follow(jaxpr: Any, inputs: list[bool]) -> tuple[int, list[bool]]:
     return size, [id(var) in reached for var in jaxpr.outvars]
 
 
-def map_in_chunks(fn: Callable[[Array], Any], points: Array, elements: int) -> Any:
+def map_in_chunks(
+    fn: Callable[[Array], Any], points: Array, elements: int, least: int = MIN_CHUNK
+) -> Any:
     """`vmap(fn)(points)`, where each point computes `elements` values."""
-    chunks = math.ceil(len(points) / max(MIN_CHUNK, CHUNK_ELEMENTS // max(elements, 1)))
+    chunks = math.ceil(len(points) / max(least, CHUNK_ELEMENTS // max(elements, 1)))
     if chunks == 1:
         return jax.vmap(fn)(points)
     # Padding keeps to one compiled body; `lax.map` would compile a second for the remainder.

@@ -136,7 +136,8 @@ class Grouped:
         def at(index: Array) -> Any:
             return visit(thetas[index], self.noise[jnp.where(index > count, index - count, index)])
 
-        return map_in_chunks(at, jnp.arange(len(thetas)), elements)
+        # Each point is two draws already, and more copies of the groups would leave the cache.
+        return map_in_chunks(at, jnp.arange(len(thetas)), elements, least=1)
 
     def _fit_sites(
         self, dense: Dense, sites: Sites, points: _Point
