@@ -92,8 +92,8 @@ def test_dual_family_optimises_the_objective():
 
 def test_has_gpjaxs_keywords_and_defaults():
     ours, theirs = (inspect.signature(f).parameters for f in (fit_natgrads, gpx.fit_natgrads))
-    assert list(ours) == list(theirs)
-    assert all(ours[k].default == theirs[k].default for k in set(ours) - {"objective", "key"})
+    assert list(ours) == [*theirs, "mesh"]
+    assert all(ours[k].default == theirs[k].default for k in set(theirs) - {"objective", "key"})
 
 
 def test_second_call_compiles_nothing(compilations):
