@@ -25,9 +25,9 @@ def sum_over_chunks(fn: Callable[[Any, Array], Any], rows: Any, most: int) -> An
     The last chunk overlaps the one before it, since padding would copy the data. On a mesh, a
     chunk has that many of each device's rows.
     """
-    first = jax.tree.leaves(rows)[0]
-    total, devices = len(first), sharding.shares(first)
-    rows, share = jax.tree.map(lambda x: sharding.by_share(x, devices), rows), -(-total // devices)
+    arrays, structure = jax.tree.flatten(rows)
+    total, devices = len(arrays[0]), sharding.shares(arrays[0])
+    arrays, share = [sharding.by_share(x, devices) for x in arrays], -(-total // devices)
     count, size = _layout(share, most)
 
     @jax.jit  # Its shapes and the loop then share one trace.
@@ -35,10 +35,8 @@ def sum_over_chunks(fn: Callable[[Any, Array], Any], rows: Any, most: int) -> An
         start = jnp.minimum(index * size, share - size)
         places = start + jnp.arange(size)
         is_new = (places >= index * size) & (share * jnp.arange(devices)[:, None] + places < total)
-        chunk = jax.tree.map(
-            lambda x: lax.collapse(lax.dynamic_slice_in_dim(x, start, size, 1), 0, 2), rows
-        )
-        return fn(chunk, is_new.ravel())
+        chunk = [lax.collapse(lax.dynamic_slice_in_dim(x, start, size, 1), 0, 2) for x in arrays]
+        return fn(jax.tree.unflatten(structure, chunk), is_new.ravel())
 
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, 0))
     return lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zero)

@@ -137,7 +137,8 @@ def _fit(
     mesh = program.mesh
     if mesh is not None:
         inputs = map_arrays(partial(sharding.untyped, mesh), inputs)
-    spread = inputs._replace(data=sharding.split_rows(inputs.data, mesh))
+    arrays, structure = jax.tree.flatten(inputs.data)  # a Dataset takes nothing but matrices
+    spread = inputs._replace(data=(structure, sharding.split_rows(arrays, mesh)))
     inputs = inputs._replace(data=None)
     state, first_loss = start(program, inputs), None
     remedy, state = _remedy(program, inputs, state), sharding.replicated(state, mesh)

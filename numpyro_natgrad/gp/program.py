@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
     """What may change between calls without compiling anew."""
 
     model: Any
-    data: Any  # a Dataset, with its rows spread over any mesh
+    data: Any  # in a step, a Dataset's structure and its arrays, spread over any mesh
     key: Array
     step_size: Any  # a constant one, or None
     beta_floor: Array
@@ -67,7 +67,7 @@ class Program:
         return AutomaticIteration(natural, optim, None)
 
     def estimator(self, inputs: Inputs, hypers: Any, step: Array) -> BatchLoss:
-        data, rest = sharding.joined(inputs.data), split(inputs.model)[1]
+        data, rest = jax.tree.unflatten(*sharding.joined(inputs.data)), split(inputs.model)[1]
         if self.batch_size is not None:
             # GPJax's own batches: `split(key, n)[step]` is this key for any n.
             key = jax.random.fold_in(inputs.key, step)
