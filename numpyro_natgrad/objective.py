@@ -14,7 +14,7 @@ from numpyro import handlers, infer
 
 from numpyro_natgrad.core.cubature import Probes, count_directions, draw_probes
 from numpyro_natgrad.core.dual import Energy, Prior
-from numpyro_natgrad.core.estimators import Cubature, Estimate, Estimator, Sampled, differentiate
+from numpyro_natgrad.core.estimators import Cubature, Estimate, Estimator, Sampled
 from numpyro_natgrad.core.grouped import Grouped
 from numpyro_natgrad.core.integrated import Integrated
 from numpyro_natgrad.core.natural import Batch
@@ -245,11 +245,8 @@ class StepObjective:
             shape = q.blocks[1].mean.shape
             return fn.loc.reshape(shape), fn.root.reshape(*shape, -1), fn.prior_precision
 
-        key, grad = (
-            jax.random.fold_in(self.key, 0),
-            partial(differentiate, forward=objective.forward),
-        )
-        return Grouped.draw(key, q, jax.jit(energy), jax.jit(conditional), grad)
+        key = jax.random.fold_in(self.key, 0)
+        return Grouped.draw(key, q, jax.jit(energy), jax.jit(conditional), objective.forward)
 
     def _is_current(self, others: Any) -> bool:
         return all(map(operator.is_, jax.tree.leaves(others), jax.tree.leaves(self.others)))

@@ -1,22 +1,16 @@
 """Peak memory of a process that takes a full-batch step and then predicts at every row."""
 
 import multiprocessing
-import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
 from benchmarks.gp import fits
+from benchmarks.isolation import peak_bytes
 from numpyro_natgrad.gp import predict
 
 INDUCING = 64
 ROWS = 200_000, 2_000_000
-
-
-def peak_megabytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
 
 
 def measure(interface, rows):
@@ -29,10 +23,10 @@ def measure(interface, rows):
         gp, fit = fits.in_numpyro(family, data)
         fitted, predictor = fit(1), gp.predict
     jax.block_until_ready(fitted)
-    after_fit = peak_megabytes()
+    after_fit = peak_bytes() / 1e6
     predictor(fitted, data.X)
     sizes = data.X.nbytes + data.y.nbytes, rows * INDUCING * data.X.itemsize
-    return *(size / 1e6 for size in sizes), after_fit, peak_megabytes()
+    return *(size / 1e6 for size in sizes), after_fit, peak_bytes() / 1e6
 
 
 def report():

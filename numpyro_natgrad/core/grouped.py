@@ -16,7 +16,7 @@ from jax import Array
 
 from numpyro_natgrad.core.batching import footprint, map_in_chunks
 from numpyro_natgrad.core.cubature import MIN_DIRECTIONS, Probes, draw_probes, standard_normal
-from numpyro_natgrad.core.estimators import SEARCH_DIRECTIONS, Estimate, few_of
+from numpyro_natgrad.core.estimators import SEARCH_DIRECTIONS, Estimate, differentiate, few_of
 from numpyro_natgrad.geometry import Dense, Sites, linalg, small
 from numpyro_natgrad.geometry.product import Product, by_row
 from numpyro_natgrad.geometry.sites import Curvature
@@ -58,15 +58,17 @@ class Grouped:
     conditional: Callable[[Array, Context], tuple[Array, Array, Array]]
     probes: Probes
     noise: Array  # (1 + directions, rows, n): ε at the centre, then along each direction
-    differentiate: Callable[[Callable], Callable]
+    forward: bool
 
     @classmethod
-    def draw(cls, key: Array, q: Product, energy: Any, conditional: Any, grad: Any) -> "Grouped":
+    def draw(
+        cls, key: Array, q: Product, energy: Any, conditional: Any, forward: bool
+    ) -> "Grouped":
         dim, sites = q.blocks[0].width, q.blocks[1]
         least = max(MIN_DIRECTIONS // 2, DRAWS_PER_WIDTH * sites.width)
         count, keys = dim * math.ceil(least / dim), jax.random.split(key)
         noise = standard_normal(keys[0], (1 + count, *sites.mean.shape))
-        return cls(energy, conditional, draw_probes(keys[1], dim, count), noise, grad)
+        return cls(energy, conditional, draw_probes(keys[1], dim, count), noise, forward)
 
     def estimate(self, q: Product, others: Any) -> Estimate:
         dense: Any = q.blocks[0]
@@ -74,7 +76,7 @@ class Grouped:
         share = by_row(jnp.where(weight > 0, 1 / weight, 0), self.noise[0])
 
         def visit(theta: Array, noise: Array) -> _Point:
-            gradient = self.differentiate(lambda draws: self._log_ratio(q, draws, context))
+            gradient = differentiate(lambda draws: self._log_ratio(q, draws, context), self.forward)
             values, (by_theta, by_noise) = jax.vmap(lambda e: gradient((theta, e)))(_both(noise))
             loc, root, _ = self.conditional(theta, context)
             plus, minus = linalg.times(root, share * by_noise)
@@ -118,7 +120,8 @@ class Grouped:
             precision = self.conditional(theta, context)[2]
             return jnp.log(jnp.where(precision > 0, precision, 1)).sum() / len(precision)
 
-        return PRIOR_E_FOLDS / jnp.abs(jnp.nan_to_num(self.differentiate(log_precision)(theta)[1]))
+        slope = differentiate(log_precision, self.forward)(theta)[1]
+        return PRIOR_E_FOLDS / jnp.abs(jnp.nan_to_num(slope))
 
     def _entropy(self, q: Product) -> Array:
         return q.select((True, False)).entropy()
